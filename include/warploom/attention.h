@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "warploom/context.h"
+#include "warploom/export.h"
+#include "warploom/pattern.h"
+#include "warploom/tensor.h"
+
+namespace warploom {
+
+/// Where each sequence's rows lie in a tensor. Members are int32 [sequences] on the tensor's device.
+///
+///   nothing             sequence s is the whole of batch entry s
+///   offsets             rows [offsets[s], offsets[s + 1]), so there is one entry more
+///   starts or lengths   rows [starts[s], starts[s] + lengths[s]); by default from 0, to the end
+///
+/// A tensor has one batch entry for each sequence, or a single one that holds them all. Kernels
+/// clamp every range to the tensor. Sequences may share keys, but not queries.
+struct Ranges {
+  TensorView offsets{}, starts{}, lengths{};
+
+  explicit operator bool() const { return offsets || starts || lengths; }
+};
+
+/// Rows that belong to no sequence get output 0, LSE minus infinity and zero gradients.
+struct Sequences {
+  Ranges queries{}, keys{};
+  /// int32 [sequences, pages]. With it k and v are [pool, page size, kv heads, head size], and row r
+  /// of sequence s is row r % page size of page block_table[s, r / page size].
+  TensorView block_table{};
+};
+
+/// Query i of a sequence stands at key position i (top left) or i + keys - queries (bottom right).
+enum class Alignment : std::uint8_t { kBottomRight, kTopLeft };
+
+/// A query sees the keys that every part allows. `{.right = 0}` is causal.
+struct Mask {
+  std::optional<std::int64_t> left{};   ///< How many keys before its position a query sees.
+  std::optional<std::int64_t> right{};  ///< How many after it.
+  std::optional<std::int64_t> chunk{};  ///< It sees only keys with the same position / chunk.
+  Alignment alignment = Alignment::kBottomRight;
+  PatternView pattern{};  ///< Indexed by (query, key) inside each sequence; hides what it lacks.
+};
+
+/// score = softcap * tanh(scale * q.k / softcap) + bias - alibi * |query's position - key|
+struct Score {
+  std::optional<float> scale{};  ///< By default 1 / sqrt(head size).
+  std::optional<float> softcap{};
+  /// [batch, heads, rows of q, rows of k], where any axis may be 1, indexed as q and k are (paged
+  /// keys: by the row before the table). q's dtype or float32 adds; bool hides where it is false.
+  TensorView bias{};
+  TensorView alibi{};  ///< float32 [heads] or [sequences, heads].
+  TensorView sinks{};  ///< float32 [heads]: the score of one more key, whose value is zero.
+};
+
+struct Dropout {
+  float rate = 0;     ///< Applied in steps of 1 / 65536.
+  TensorView seed{};  ///< One int64 on q's device. Needed when the rate is above 0.
+};
+
+/// One attention problem. All parts combine.
+struct Attention {
+  TensorView q{};  ///< [batch, queries, heads, head size]: float32, float16 or bfloat16.
+  TensorView k{};  ///< [batch, keys, kv heads, head size]; kv heads divides heads.
+  TensorView v{};  ///< [batch, keys, kv heads, value size]
+  Sequences sequences{};
+  Mask mask{};
+  Score score{};
+  Dropout dropout{};
+  bool deterministic = false;  ///< Gradients repeat bit for bit, as the forward pass always does.
+};
+
+/// What the forward pass writes, and the backward pass reads.
+struct AttentionResult {
+  TensorView out{};  ///< [batch, queries, heads, value size], q's dtype.
+  TensorView lse{};  ///< Contiguous float32 [batch, heads, queries]. Optional in the forward pass.
+  /// Optional, like lse: what rounding took from it. A huge bias leaves lse no room for the
+  /// logarithm of the row's sum, without which that row's gradients are wrong.
+  TensorView lse_residual{};
+};
+
+struct AttentionGradients {
+  TensorView out{};  ///< Read.
+  TensorView lse{};  ///< Read; optional, laid out like lse.
+  TensorView q{}, k{}, v{};  ///< Written whole.
+  TensorView bias{};   ///< Written; optional. The bias's shape and dtype, summed over its axes of 1.
+  TensorView sinks{};  ///< Written; optional.
+};
+
+WARPLOOM_API void attention_forward(const Attention& call, const AttentionResult& result,
+                                    const Context& context = {});
+WARPLOOM_API void attention_backward(const Attention& call, const AttentionResult& result,
+                                     const AttentionGradients& gradients,
+                                     const Context& context = {});
+
+/// These take the arguments of the calls above, and read no tensor's contents.
+WARPLOOM_API Explanation explain_attention_forward(const Attention& call,
+                                                   const AttentionResult& result,
+                                                   const Context& context = {});
+WARPLOOM_API Explanation explain_attention_backward(const Attention& call,
+                                                    const AttentionResult& result,
+                                                    const AttentionGradients& gradients,
+                                                    const Context& context = {});
+
+}  // namespace warploom

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "core/portable/base.h"
+
+namespace warploom {
+
+/// One sequence's rows in q, or in k and v.
+struct Span {
+  int batch, start, length;
+};
+
+/// Finds sequences in a tensor. The tables are the user's, so every entry is clamped.
+struct SpanTable {
+  const int* starts = nullptr;
+  const int* ends = nullptr;  ///< Packed sequences: the offsets from the second on.
+  const int* lengths = nullptr;
+  int rows = 0;               ///< Along the tensor's sequence axis; paged: all that a table row maps.
+  bool shared_batch = false;  ///< All sequences lie in batch entry 0.
+
+  WARPLOOM_INLINE constexpr bool dense() const { return starts == nullptr && lengths == nullptr; }
+  WARPLOOM_INLINE constexpr bool packed() const { return ends != nullptr; }
+
+  WARPLOOM_INLINE constexpr Span operator[](int sequence) const {
+    const int start = starts != nullptr ? clamped(starts[sequence], 0, rows) : 0;
+    int length = rows - start;
+    if (ends != nullptr) length = clamped(ends[sequence], start, rows) - start;
+    if (lengths != nullptr) length = clamped(lengths[sequence], 0, length);
+    return {shared_batch ? 0 : sequence, start, length};
+  }
+};
+
+/// A row of k and v.
+struct KeyPlace {
+  int batch, row;
+};
+
+struct PageTable {
+  const int* entries = nullptr;  ///< Null unless keys are paged.
+  i64 stride = 0;                ///< Between sequences.
+  int page_size = 1, pool = 0;
+
+  /// `row` counts from the start of the sequence's table, and so includes its span's start.
+  WARPLOOM_INLINE constexpr KeyPlace find(int sequence, int row) const {
+    return {clamped(entries[sequence * stride + row / page_size], 0, pool - 1), row % page_size};
+  }
+};
+
+}  // namespace warploom
