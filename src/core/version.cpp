@@ -1,0 +1,7 @@
+#include "warploom/version.h"
+
+namespace warploom {
+
+const char* version() { return WARPLOOM_VERSION; }
+
+}  // namespace warploom
