@@ -46,6 +46,7 @@ struct TensorMapLayout {
 struct Rehearsal {
   Explanation explanation;
   std::vector<Kernel> kernels;
+  std::vector<Launch> launches;  ///< One for each kernel.
 };
 
 /// One call's access to a GPU. A rehearsing queue runs nothing and needs no GPU, so the code that

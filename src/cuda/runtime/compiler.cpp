@@ -1,0 +1,84 @@
+#include "cuda/runtime/compiler.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include "core/check.h"
+#include "cuda/runtime/disk_cache.h"
+
+namespace warploom::cuda {
+namespace {
+
+SourceFile main_file(const Kernel& kernel) {
+  std::string text = "namespace warploom {\n";
+  for (const Constant& constant : kernel.constants()) {
+    const char* flag = constant.value != 0 ? "true" : "false";
+    text += constant.is_flag
+                ? concat("constexpr bool ", constant.name, " = ", flag, ";\n")
+                : concat("constexpr int ", constant.name, " = ", constant.value, ";\n");
+  }
+  return {kernel.entry(), concat(text, "}\n#include \"", kernel.file(), "\"\n")};
+}
+
+std::string target_for(int architecture) {
+  const std::vector<int>& known = nvrtc().architectures();
+  const auto newer = std::ranges::upper_bound(known, architecture);
+  if (newer == known.begin()) {
+    fail<Unsupported>("NVRTC ", nvrtc().version(), " no longer compiles for sm_", architecture);
+  }
+  if (const int nearest = *(newer - 1); nearest != architecture) return concat("compute_", nearest);
+  // wgmma and setmaxnreg exist only in Hopper's own dialect.
+  return concat("sm_", architecture, architecture == 90 ? "a" : "");
+}
+
+std::vector<std::string> options_for(int architecture) {
+  // Remark 177 is about unused variables, as most constants are in any one specialisation.
+  return {"-arch=" + target_for(architecture), "-std=c++20", "-default-device",
+          "--diag-suppress=177", "--ptxas-options=-v"};
+}
+
+/// What all of the process's kernels have in common: the compiler and the headers.
+const std::string& toolchain_key() {
+  static const std::string key = [] {
+    std::string files;
+    for (const SourceFile& file : device_sources()) files += file.name + '\0' + file.text + '\0';
+    // NVRTC does not tell its patch level, but the library's size does.
+    std::error_code ignored;
+    return concat("NVRTC ", nvrtc().version(), ' ',
+                  std::filesystem::file_size(nvrtc().path(), ignored), '\n', digest(files), '\n');
+  }();
+  return key;
+}
+
+}  // namespace
+
+std::string describe(const Kernel& kernel) {
+  std::string list;
+  for (const Constant& constant : kernel.constants()) {
+    if (constant.is_flag && constant.value == 0) continue;
+    std::string_view name = constant.name;
+    if (name.starts_with('k')) name.remove_prefix(1);
+    list += concat(list.empty() ? "" : ", ", name);
+    if (!constant.is_flag) list += concat('=', constant.value);
+  }
+  return concat(kernel.entry(), '(', list, ')');
+}
+
+Compiled compile(const Kernel& kernel, int architecture) {
+  return nvrtc().compile(main_file(kernel), device_sources(), options_for(architecture));
+}
+
+std::string cached_binary(const Kernel& kernel, int architecture) {
+  std::string key = toolchain_key() + main_file(kernel).text;
+  for (const std::string& option : options_for(architecture)) key += option + '\n';
+  const DiskCache cache(kernel_cache_folder());
+  if (std::optional<std::string> found = cache.find(key)) return *std::move(found);
+  std::string binary = compile(kernel, architecture).binary;
+  cache.store(key, binary);
+  return binary;
+}
+
+}  // namespace warploom::cuda

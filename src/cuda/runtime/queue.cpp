@@ -1,0 +1,119 @@
+#include "cuda/runtime/queue.h"
+
+#include <limits>
+
+#include "core/check.h"
+#include "cuda/runtime/compiler.h"
+#include "cuda/runtime/device_state.h"
+
+namespace warploom::cuda {
+namespace {
+
+constexpr std::size_t kWorkspaceAlignment = 256;
+
+int tensor_map_dtype(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return Driver::kMapFloat32;
+    case DType::kFloat16:
+      return Driver::kMapFloat16;
+    case DType::kBFloat16:
+      return Driver::kMapBFloat16;
+    case DType::kInt32:
+      return Driver::kMapInt32;
+    case DType::kInt64:
+      return Driver::kMapInt64;
+    default:
+      return Driver::kMapUint8;
+  }
+}
+
+}  // namespace
+
+Queue::Queue(int device, const Context& context) : context_(context), device_(device) {
+  DeviceState& state = DeviceState::of(device);
+  gpu_ = state.gpu();
+  const Driver& api = driver();
+  Driver::Handle current = nullptr;
+  api.check(api.current_context(&current), "read the current context");
+  if (current != state.primary_context()) {
+    api.check(api.push_context(state.primary_context()), "make the GPU's context current");
+    pushed_context_ = true;
+  }
+}
+
+Queue::Queue(const Gpu& gpu, const Context& context, Rehearsal& rehearsal)
+    : gpu_(gpu), context_(context), rehearsal_(&rehearsal) {}
+
+Queue::~Queue() {
+  Driver::Handle popped = nullptr;
+  if (pushed_context_) driver().pop_context(&popped);
+}
+
+void* Queue::allocate_bytes(std::size_t bytes) {
+  // Kernels read a null pointer as an absent part, so even an empty buffer gets an address.
+  bytes = round_up(greater<std::size_t>(bytes, 1), kWorkspaceAlignment);
+  if (rehearsal_ != nullptr) {
+    alignas(kWorkspaceAlignment) static std::byte nowhere;
+    rehearsal_->explanation.workspace_bytes += bytes;
+    return &nowhere;
+  }
+  require(static_cast<bool>(context_.workspace), "this call needs ", bytes,
+          " bytes of scratch memory on the GPU, but the context has no workspace function");
+  void* memory = context_.workspace(bytes);
+  require(memory != nullptr && reinterpret_cast<std::uintptr_t>(memory) % kWorkspaceAlignment == 0,
+          "the context's workspace function returned ", memory, " for ", bytes,
+          " bytes, which need memory aligned to ", kWorkspaceAlignment);
+  return memory;
+}
+
+void Queue::fill(void* words, std::int64_t count, std::uint32_t value) {
+  if (rehearsal_ != nullptr || count == 0) return;
+  driver().check(driver().fill_words(words, value, count, context_.stream), "fill GPU memory");
+}
+
+TensorMap Queue::tensor_map(const TensorMapLayout& layout) {
+  alignas(128) TensorMap map{};
+  if (rehearsal_ != nullptr) return map;
+  constexpr std::array<std::uint32_t, 5> kSteps{1, 1, 1, 1, 1};
+  const Driver::Result result = driver().encode_tensor_map(
+      &map, tensor_map_dtype(layout.dtype), layout.rank, layout.data, layout.sizes.data(),
+      layout.byte_strides.data(), layout.box.data(), kSteps.data(), Driver::kNoInterleave,
+      Driver::kSwizzle128, Driver::kPromote128, Driver::kFillZeros);
+  if (result != 0) {
+    std::string axes = concat("at ", layout.data, " (size, byte stride, box)");
+    for (int axis = 0; axis < layout.rank; ++axis) {
+      const std::uint64_t stride =
+          axis == 0 ? size_of(layout.dtype) : layout.byte_strides[axis - 1];
+      axes += concat(" (", layout.sizes[axis], ", ", stride, ", ", layout.box[axis], ")");
+    }
+    driver().check(result, "map the tensor", axes.c_str());
+  }
+  return map;
+}
+
+void Queue::launch_untyped(const Kernel& kernel, const Launch& launch, const void* params) {
+  if (launch.blocks == 0) return;
+  if (launch.blocks > std::numeric_limits<int>::max()) {
+    fail<Unsupported>(kernel.entry(), " needs ", launch.blocks, " blocks, more than a grid holds");
+  }
+  if (rehearsal_ != nullptr) {
+    rehearsal_->explanation.kernels.push_back(describe(kernel));
+    rehearsal_->kernels.push_back(kernel);
+    rehearsal_->launches.push_back(launch);
+    return;
+  }
+  Driver::Handle function = DeviceState::of(device_).function(kernel);
+  const Driver::LaunchAttribute overlap{Driver::kProgrammaticSerialization, {1}};
+  const Driver::LaunchConfig config{
+      .grid = {static_cast<unsigned>(launch.blocks), 1, 1},
+      .block = {static_cast<unsigned>(launch.threads), 1, 1},
+      .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
+      .stream = context_.stream,
+      .attributes = &overlap,
+      .attribute_count = launch.overlaps_previous && gpu_.architecture >= 90 ? 1U : 0U,
+  };
+  driver().check(driver().launch(&config, function, &params, nullptr), "launch", kernel.entry());
+}
+
+}  // namespace warploom::cuda

@@ -1,0 +1,39 @@
+#include "cuda/runtime/sources.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "core/check.h"
+#include "cuda/runtime/files.h"
+
+namespace warploom::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<SourceFile> sources_under(const fs::path& root) {
+  std::vector<SourceFile> files;
+  for (const char* folder : {"cuda/kernels", "core/portable"}) {
+    require(fs::is_directory(root / folder), "WARPLOOM_KERNEL_DIR is ", root, ", which has no ",
+            folder, ": it must name the src folder of a checkout");
+    for (const fs::path& path : fs::recursive_directory_iterator(root / folder)) {
+      if (!fs::is_regular_file(path)) continue;
+      files.push_back({path.lexically_relative(root).generic_string(), read_file(path)});
+    }
+  }
+  return files;
+}
+
+}  // namespace
+
+const std::vector<SourceFile>& device_sources() {
+  static const std::vector<SourceFile> sources = [] {
+    const std::string root = environment("WARPLOOM_KERNEL_DIR");
+    std::vector<SourceFile> files = root.empty() ? embedded_sources() : sources_under(root);
+    std::ranges::sort(files, {}, &SourceFile::name);
+    return files;
+  }();
+  return sources;
+}
+
+}  // namespace warploom::cuda
