@@ -1,0 +1,67 @@
+#include "warploom/attention.h"
+
+#include "cpu/attention.h"
+#include "cuda/attention.h"
+#include "ops/attention_lowering.h"
+
+namespace warploom {
+namespace cuda {
+Gpu describe_gpu(int device);
+}
+namespace {
+
+bool on_cpu(const AttentionProblem& problem) { return problem.q.device.kind == Device::Kind::kCpu; }
+
+/// What `pass` would do to a queue of the problem's GPU.
+template <class Pass>
+Explanation rehearse(const AttentionProblem& problem, const Context& context, const Pass& pass) {
+  cuda::Rehearsal rehearsal;
+  cuda::Queue queue(cuda::describe_gpu(problem.q.device.index), context, rehearsal);
+  pass(queue);
+  return rehearsal.explanation;
+}
+
+}  // namespace
+
+void attention_forward(const Attention& call, const AttentionResult& result,
+                       const Context& context) {
+  const AttentionProblem problem = lower_attention_forward(call, result, Purpose::kRun);
+  if (on_cpu(problem)) {
+    cpu::attention_forward(problem, result, context);
+  } else {
+    cuda::Queue queue(problem.q.device.index, context);
+    cuda::attention_forward(queue, problem, result);
+  }
+}
+
+void attention_backward(const Attention& call, const AttentionResult& result,
+                        const AttentionGradients& gradients, const Context& context) {
+  const AttentionProblem problem = lower_attention_backward(call, result, gradients, Purpose::kRun);
+  if (on_cpu(problem)) {
+    cpu::attention_backward(problem, result, gradients, context);
+  } else {
+    cuda::Queue queue(problem.q.device.index, context);
+    cuda::attention_backward(queue, problem, result, gradients);
+  }
+}
+
+Explanation explain_attention_forward(const Attention& call, const AttentionResult& result,
+                                      const Context& context) {
+  const AttentionProblem problem = lower_attention_forward(call, result, Purpose::kExplain);
+  if (on_cpu(problem)) return cpu::explain_attention_forward(problem, context);
+  return rehearse(problem, context,
+                  [&](cuda::Queue& queue) { cuda::attention_forward(queue, problem, result); });
+}
+
+Explanation explain_attention_backward(const Attention& call, const AttentionResult& result,
+                                       const AttentionGradients& gradients,
+                                       const Context& context) {
+  const AttentionProblem problem =
+      lower_attention_backward(call, result, gradients, Purpose::kExplain);
+  if (on_cpu(problem)) return cpu::explain_attention_backward(problem, gradients, context);
+  return rehearse(problem, context, [&](cuda::Queue& queue) {
+    cuda::attention_backward(queue, problem, result, gradients);
+  });
+}
+
+}  // namespace warploom

@@ -1,0 +1,225 @@
+#include "ops/attention_lowering.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "ops/sequence_lowering.h"
+
+namespace warploom {
+namespace {
+
+void check_operand(const Operation& op, const char* name, const TensorView& tensor, DType dtype,
+                   const char* axes) {
+  Argument(op, name, tensor).rank(4, axes).dtype(dtype);
+  op.require(*std::max_element(tensor.shape.begin(), tensor.shape.begin() + 4) <= kMaxRows, name,
+             " has shape ", ShapeOf{tensor}, ", but an axis may be at most ", kMaxRows, " long");
+}
+
+void check_operands(const Operation& op, const Attention& call) {
+  const TensorView &q = call.q, &k = call.k, &v = call.v;
+  op.require(
+      q.dtype == DType::kFloat32 || q.dtype == DType::kFloat16 || q.dtype == DType::kBFloat16,
+      "q is ", q.dtype, ", but needs to be float32, float16 or bfloat16");
+  check_operand(op, "q", q, q.dtype, "[batch, queries, heads, head size]");
+  check_operand(op, "k", k, q.dtype, "[batch, keys, kv heads, head size]");
+  check_operand(op, "v", v, q.dtype, "[batch, keys, kv heads, value size]");
+  op.require(k.shape[3] == q.shape[3], "k has head size ", k.shape[3], ", but needs q's, ",
+             q.shape[3]);
+  op.require(k.shape[2] == 0 ? q.shape[2] == 0 : q.shape[2] % k.shape[2] == 0, "k has ", k.shape[2],
+             " heads, which does not divide q's ", q.shape[2]);
+  op.require(std::equal(v.shape.begin(), v.shape.begin() + 3, k.shape.begin()), "v has shape ",
+             ShapeOf{v}, ", but needs the batch, keys and heads of k, which has ", ShapeOf{k});
+}
+
+int lower_reach(const Operation& op, const char* name, std::optional<std::int64_t> reach) {
+  const std::int64_t keys = reach.value_or(Band::kUnbounded);
+  op.require(keys >= 0, name, " is ", keys, ", but needs to be at least 0");
+  return static_cast<int>(std::min<std::int64_t>(keys, Band::kUnbounded));
+}
+
+Band lower_band(const Operation& op, const Mask& mask) {
+  const std::int64_t chunk = mask.chunk.value_or(0);
+  op.require(!mask.chunk || chunk > 0, "mask.chunk is ", chunk, ", but needs to be at least 1");
+  return {.left = lower_reach(op, "mask.left", mask.left),
+          .right = lower_reach(op, "mask.right", mask.right),
+          .chunk = static_cast<int>(std::min<std::int64_t>(chunk, kMaxRows)),
+          .top_left = mask.alignment == Alignment::kTopLeft};
+}
+
+PatternTable lower_pattern(const Operation& op, const PatternView& pattern,
+                           const AttentionParts& parts) {
+  if (!pattern && !pattern.blocks && !pattern.bits) return {};
+  const std::int64_t longer = std::max(pattern.queries, pattern.keys);
+  op.require(std::min(pattern.queries, pattern.keys) >= 0 && longer <= kMaxRows, "pattern has ",
+             pattern.queries, " queries and ", pattern.keys, " keys, but needs 0 to ", kMaxRows);
+  op.require(
+      !parts.dense() || (pattern.queries == parts.queries.rows && pattern.keys == parts.keys.rows),
+      "pattern is for ", pattern.queries, " queries and ", pattern.keys, " keys, but q and k have ",
+      parts.queries.rows, " and ", parts.keys.rows);
+
+  const std::int64_t heads = pattern.offsets.shape[1], lines = ceil_div(longer, kPatternBlock);
+  const std::int64_t block_count = pattern.blocks.shape[1], partial_count = pattern.bits.shape[1];
+  const Argument offsets(op, "pattern.offsets", pattern.offsets);
+  const Argument blocks(op, "pattern.blocks", pattern.blocks);
+  const Argument bits(op, "pattern.bits", pattern.bits);
+  offsets.shape({2, heads, lines + 1}, "[2, heads, lines + 1]");
+  blocks.shape({2, block_count, 2}, "[2, blocks, 2]");
+  bits.shape({2, partial_count, kPatternBlock, kPatternWords}, "[2, partial blocks, 128, 4]");
+  for (const Argument* table : {&offsets, &blocks, &bits}) table->dtype(DType::kInt32).contiguous();
+  op.require(heads == 1 || heads == parts.heads, "pattern has ", heads,
+             " heads, but needs 1 or q's ", parts.heads);
+  constexpr int kMaxBlocks = std::numeric_limits<int>::max();
+  op.require(std::max(block_count, partial_count) <= kMaxBlocks, "pattern has ",
+             std::max(block_count, partial_count), " blocks, but may have at most ", kMaxBlocks);
+  return {.offsets = offsets.address<const int>(),
+          .blocks = blocks.address<const PatternBlock>(),
+          .bits = bits.address<const u32>(),
+          .heads = static_cast<int>(heads),
+          .lines = static_cast<int>(lines),
+          .block_count = static_cast<int>(block_count),
+          .partial_count = static_cast<int>(partial_count)};
+}
+
+BiasTable lower_bias(const Operation& op, const Attention& call) {
+  const TensorView &bias = call.score.bias, &q = call.q;
+  if (!bias) return {};
+  const Argument argument(op, "bias", bias);
+  argument.rank(4, "[batch, heads, queries, keys]");
+  op.require(bias.dtype == q.dtype || bias.dtype == DType::kFloat32 || bias.dtype == DType::kBool,
+             "bias is ", bias.dtype, ", but needs to be bool, float32 or, as q is, ", q.dtype);
+  const TensorView scores{.rank = 4,
+                          .shape = {q.shape[0], q.shape[2], q.shape[1], addressable_keys(call)}};
+  for (int axis = 0; axis < 4; ++axis) {
+    op.require(bias.shape[axis] == 1 || bias.shape[axis] == scores.shape[axis], "bias has shape ",
+               ShapeOf{bias},
+               ", but needs to broadcast to [batch, heads, queries, keys] = ", ShapeOf{scores});
+  }
+  BiasTable table = bias_table(bias);
+  table.data = argument.address<void>();
+  return table;
+}
+
+void lower_score(const Operation& op, const Attention& call, AttentionParts& parts) {
+  const Score& score = call.score;
+  const auto head_size = static_cast<double>(std::max<std::int64_t>(call.q.shape[3], 1));
+  parts.scale = score.scale.value_or(static_cast<float>(1 / std::sqrt(head_size)));
+  op.require(std::isfinite(parts.scale), "scale is ", parts.scale, ", but needs to be finite");
+  parts.softcap = score.softcap.value_or(0.0F);
+  op.require(!score.softcap || (std::isfinite(parts.softcap) && parts.softcap > 0), "softcap is ",
+             parts.softcap, ", but needs to be finite and above 0");
+  parts.bias = lower_bias(op, call);
+  if (score.alibi) {
+    const Argument alibi(op, "alibi", score.alibi);
+    if (score.alibi.rank == 2) {
+      alibi.shape({parts.sequences, parts.heads}, "[sequences, heads]");
+      parts.alibi_stride = parts.heads;
+    } else {
+      alibi.shape({parts.heads}, "[sequences, heads] or [heads]");
+    }
+    parts.alibi = alibi.dtype(DType::kFloat32).contiguous().address<const float>();
+  }
+  if (score.sinks) {
+    const Argument sinks(op, "sinks", score.sinks);
+    sinks.shape({parts.heads}, "[heads]").dtype(DType::kFloat32).contiguous();
+    parts.sinks = sinks.address<const float>();
+  }
+}
+
+void lower_dropout(const Operation& op, const Dropout& dropout, AttentionParts& parts) {
+  op.require(dropout.rate >= 0 && dropout.rate <= 1, "dropout is ", dropout.rate,
+             ", but needs to be from 0 to 1");
+  if (dropout.rate == 0) return;
+  const Argument seed(op, "dropout's seed", dropout.seed);
+  seed.dtype(DType::kInt64);
+  op.require(dropout.seed.elements() == 1, "dropout's seed has shape ", ShapeOf{dropout.seed},
+             ", but needs one element");
+  constexpr auto kSteps = static_cast<float>(DropoutRate::kSteps);
+  const float threshold = std::round(dropout.rate * kSteps);
+  if (threshold == 0) return;
+  parts.dropout = {.threshold = static_cast<u32>(threshold),
+                   .keep_scale = threshold == kSteps ? 0 : kSteps / (kSteps - threshold)};
+  parts.seed = seed.address<const u64>();
+}
+
+AttentionProblem lower(const Operation& op, const Attention& call) {
+  check_operands(op, call);
+  AttentionProblem problem{.q = call.q,
+                           .k = call.k,
+                           .v = call.v,
+                           .bias = call.score.bias,
+                           .deterministic = call.deterministic};
+  AttentionParts& parts = problem.parts;
+  parts.heads = static_cast<int>(call.q.shape[2]);
+  // Back ends divide by it, even when there is no head at all.
+  parts.kv_heads = std::max(static_cast<int>(call.k.shape[2]), 1);
+  lower_sequences(op, call, parts);
+  parts.band = lower_band(op, call.mask);
+  parts.pattern = lower_pattern(op, call.mask.pattern, parts);
+  lower_score(op, call, parts);
+  lower_dropout(op, call.dropout, parts);
+  return problem;
+}
+
+void check_row_statistic(const Operation& op, const char* name, const TensorView& statistic,
+                         const TensorView& q) {
+  Argument(op, name, statistic)
+      .shape({q.shape[0], q.shape[2], q.shape[1]}, "[batch, heads, queries]")
+      .dtype(DType::kFloat32)
+      .contiguous();
+}
+
+void check_result(const Operation& op, const Attention& call, const AttentionResult& result) {
+  const TensorView& q = call.q;
+  Argument(op, "out", result.out)
+      .shape({q.shape[0], q.shape[1], q.shape[2], call.v.shape[3]},
+             "[batch, queries, heads, value size]")
+      .dtype(q.dtype);
+  if (result.lse) check_row_statistic(op, "lse", result.lse, q);
+  if (result.lse_residual) {
+    op.require(static_cast<bool>(result.lse), "got lse_residual, but that needs lse too");
+    check_row_statistic(op, "lse_residual", result.lse_residual, q);
+  }
+}
+
+void check_gradients(const Operation& op, const Attention& call, const AttentionResult& result,
+                     const AttentionGradients& gradients) {
+  op.require(static_cast<bool>(result.lse), "lse is missing");
+  Argument(op, "the gradient of out", gradients.out).like(result.out, "out");
+  if (gradients.lse) check_row_statistic(op, "the gradient of lse", gradients.lse, call.q);
+  Argument(op, "the gradient of q", gradients.q).like(call.q, "q").writable();
+  Argument(op, "the gradient of k", gradients.k).like(call.k, "k").writable();
+  Argument(op, "the gradient of v", gradients.v).like(call.v, "v").writable();
+  const Score& score = call.score;
+  if (gradients.bias) {
+    op.require(score.bias && score.bias.dtype != DType::kBool,
+               "got a gradient of bias, but that needs a floating-point bias");
+    Argument(op, "the gradient of bias", gradients.bias).like(score.bias, "bias").writable();
+  }
+  if (gradients.sinks) {
+    op.require(static_cast<bool>(score.sinks), "got a gradient of sinks, but that needs sinks");
+    Argument(op, "the gradient of sinks", gradients.sinks).like(score.sinks, "sinks").contiguous();
+  }
+}
+
+}  // namespace
+
+AttentionProblem lower_attention_forward(const Attention& call, const AttentionResult& result,
+                                         Purpose purpose) {
+  const Operation op{.name = "attention", .device = call.q.device, .purpose = purpose};
+  const AttentionProblem problem = lower(op, call);
+  check_result(op, call, result);
+  Argument(op, "out", result.out).writable();
+  return problem;
+}
+
+AttentionProblem lower_attention_backward(const Attention& call, const AttentionResult& result,
+                                          const AttentionGradients& gradients, Purpose purpose) {
+  const Operation op{.name = "attention_backward", .device = call.q.device, .purpose = purpose};
+  const AttentionProblem problem = lower(op, call);
+  check_result(op, call, result);
+  check_gradients(op, call, result, gradients);
+  return problem;
+}
+
+}  // namespace warploom
