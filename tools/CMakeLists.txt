@@ -1,0 +1,9 @@
+# For developers: GPU kernels, compiled and inspected on a machine with no GPU.
+
+add_library(warploom_rehearsal OBJECT rehearsal.cpp)
+target_include_directories(warploom_rehearsal PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(warploom_rehearsal PUBLIC warploom_options)
+
+add_executable(warploom_kernels kernels.cpp)
+target_link_libraries(warploom_kernels PRIVATE warploom_objects warploom_rehearsal)
+set_target_properties(warploom_kernels PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

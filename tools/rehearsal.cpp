@@ -1,0 +1,158 @@
+#include "tools/rehearsal.h"
+
+#include <sstream>
+
+#include "core/check.h"
+#include "cuda/attention.h"
+#include "ops/attention_lowering.h"
+
+namespace warploom::tools {
+namespace {
+
+/// Has an address, since kernels read a null pointer as an absent part, but no memory.
+TensorView imaginary(DType dtype, std::initializer_list<std::int64_t> shape) {
+  alignas(256) static std::byte nowhere;
+  return TensorView::contiguous(&nowhere, dtype, shape, {.kind = Device::Kind::kCuda});
+}
+
+DType dtype_named(const std::string& name) {
+  if (name == "f32") return DType::kFloat32;
+  if (name == "f16") return DType::kFloat16;
+  if (name == "bool") return DType::kBool;
+  require(name == "bf16", "there is no dtype ", name);
+  return DType::kBFloat16;
+}
+
+Mask mask_of(const Words& words, int queries, int keys) {
+  Mask mask;
+  if (words.has("causal") || words.has("window")) mask.right = 0;
+  if (words.has("window")) mask.left = words.number("window", 1) - 1;
+  if (words.has("chunk")) mask.chunk = words.number("chunk", 1);
+  if (words.has("pattern")) {
+    const int lines = ceil_div(greater(queries, keys), kPatternBlock);
+    mask.pattern = {.offsets = imaginary(DType::kInt32, {2, 1, lines + 1}),
+                    .blocks = imaginary(DType::kInt32, {2, lines, 2}),
+                    .bits = imaginary(DType::kInt32, {2, lines, kPatternBlock, kPatternWords}),
+                    .queries = queries,
+                    .keys = keys};
+  }
+  return mask;
+}
+
+Attention call_of(const Words& words) {
+  const DType dtype = dtype_named(words.text("dtype", "bf16"));
+  const int batch = words.number("batch", 4), heads = words.number("heads", 16);
+  const int queries = words.number("queries", 2048), keys = words.number("keys", queries);
+  const int d = words.number("d", 64);
+
+  Attention call{.mask = mask_of(words, queries, keys),
+                 .deterministic = words.has("deterministic")};
+  int query_batch = batch, key_batch = batch, key_rows = keys;
+  const TensorView each_sequence = imaginary(DType::kInt32, {batch});
+  if (words.has("packed")) {
+    query_batch = key_batch = 1;
+    call.sequences.queries.offsets = imaginary(DType::kInt32, {batch + 1});
+    call.sequences.keys = call.sequences.queries;
+  } else if (words.has("padded")) {
+    call.sequences.keys.lengths = each_sequence;
+  } else if (words.has("shared")) {
+    key_batch = 1;
+    call.sequences.keys = {.starts = each_sequence, .lengths = each_sequence};
+  } else if (words.has("paged")) {
+    key_rows = 16;
+    key_batch = batch * ceil_div(keys, key_rows);
+    call.sequences.keys.lengths = each_sequence;
+    call.sequences.block_table = imaginary(DType::kInt32, {batch, ceil_div(keys, key_rows)});
+  }
+  const int kv_heads = words.number("kv_heads", heads);
+  call.q = imaginary(dtype, {query_batch, queries, heads, d});
+  call.k = imaginary(dtype, {key_batch, key_rows, kv_heads, d});
+  call.v = imaginary(dtype, {key_batch, key_rows, kv_heads, words.number("dv", d)});
+  if (words.has("strided")) {
+    for (std::int64_t& stride : call.q.strides) stride *= 2;
+  }
+
+  if (words.has("bias")) {
+    const std::string kind = words.text("bias");
+    call.score.bias =
+        imaginary(kind == "same" ? dtype : dtype_named(kind), {1, heads, queries, keys});
+  }
+  if (words.has("softcap")) call.score.softcap = 30;
+  if (words.has("alibi")) call.score.alibi = imaginary(DType::kFloat32, {heads});
+  if (words.has("sinks")) call.score.sinks = imaginary(DType::kFloat32, {heads});
+  if (words.has("dropout")) call.dropout = {.rate = 0.1F, .seed = imaginary(DType::kInt64, {1})};
+  return call;
+}
+
+}  // namespace
+
+Words::Words(const std::string& line) {
+  std::istringstream stream(line);
+  for (std::string word; stream >> word;) {
+    const std::size_t equals = word.find('=');
+    values_[word.substr(0, equals)] = equals == std::string::npos ? "" : word.substr(equals + 1);
+  }
+}
+
+std::string Words::text(const std::string& name, const std::string& otherwise) const {
+  return has(name) ? values_.at(name) : otherwise;
+}
+
+int Words::number(const std::string& name, int otherwise) const {
+  return has(name) ? std::stoi(values_.at(name)) : otherwise;
+}
+
+cuda::Gpu imaginary_gpu(int architecture) {
+  const auto card = [&](int multiprocessors, int shared_kb, std::int64_t l2_mb) {
+    return cuda::Gpu{architecture, multiprocessors, (shared_kb - 1) << 10, shared_kb << 10,
+                     l2_mb << 20};
+  };
+  switch (architecture) {
+    case 80:
+      return card(108, 164, 40);  // A100
+    case 86:
+      return card(82, 100, 6);  // RTX 3090
+    case 89:
+      return card(128, 100, 72);  // RTX 4090
+    case 90:
+      return card(132, 228, 50);  // H100
+    case 120:
+      return card(170, 100, 96);  // RTX 5090
+    default:
+      fail<InvalidArgument>("there is no imaginary GPU for sm_", architecture);
+  }
+}
+
+cuda::Rehearsal rehearse(const Words& words) {
+  const Attention call = call_of(words);
+  const auto& shape = call.q.shape;
+  AttentionResult result{
+      .out = imaginary(call.q.dtype, {shape[0], shape[1], shape[2], call.v.shape[3]}),
+      .lse = imaginary(DType::kFloat32, {shape[0], shape[2], shape[1]})};
+  if (call.score.bias) result.lse_residual = result.lse;
+  const AttentionGradients gradients{
+      .out = result.out,
+      .q = call.q,
+      .k = call.k,
+      .v = call.v,
+      .bias = words.has("bias_gradient") ? call.score.bias : TensorView{},
+      .sinks = call.score.sinks};
+
+  Context context{.allow_tf32 = words.has("tf32")};
+  if (words.text("backend") == "mma") context.settings.gpu_backend = GpuBackend::kMma;
+  context.settings.shared_memory_cap = words.number("cap", 0) << 10;
+  cuda::Rehearsal rehearsal;
+  cuda::Queue queue(imaginary_gpu(words.number("sm", 90)), context, rehearsal);
+  if (words.text("pass") != "backward") {
+    cuda::attention_forward(queue, lower_attention_forward(call, result, Purpose::kExplain),
+                            result);
+  }
+  if (words.text("pass") != "forward") {
+    cuda::attention_backward(queue,
+                             lower_attention_backward(call, result, gradients, Purpose::kExplain),
+                             result, gradients);
+  }
+  return rehearsal;
+}
+
+}  // namespace warploom::tools

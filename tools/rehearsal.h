@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "cuda/runtime/queue.h"
+
+namespace warploom::tools {
+
+/// Describes an attention call on an imaginary GPU, such as "sm=86 d=128 causal dropout".
+constexpr const char* kCallWords = R"(
+  sm=90 (80, 86, 89, 120)  backend=mma  cap=<KB of shared memory>  pass=forward|backward
+  dtype=bf16 (f16, f32)  tf32  deterministic  strided
+  batch=4  queries=2048  keys=<queries>  heads=16  kv_heads=<heads>  d=64  dv=<d>
+  packed | padded | shared | paged    causal  window=<keys>  chunk=<keys>  pattern
+  bias=same|f32|bool  bias_gradient  softcap  alibi  sinks  dropout
+)";
+
+/// Words of the form `name` or `name=value`.
+class Words {
+ public:
+  explicit Words(const std::string& line);
+
+  bool has(const std::string& name) const { return values_.contains(name); }
+  std::string text(const std::string& name, const std::string& otherwise = "") const;
+  int number(const std::string& name, int otherwise) const;
+
+ private:
+  std::map<std::string, std::string> values_;
+};
+
+/// The published figures of one card of each architecture.
+cuda::Gpu imaginary_gpu(int architecture);
+
+/// What the call would launch, forward and then backward.
+cuda::Rehearsal rehearse(const Words& call);
+
+}  // namespace warploom::tools
