@@ -2,12 +2,10 @@
 
 #include "cpu/attention.h"
 #include "cuda/attention.h"
+#include "cuda/runtime/gpu.h"
 #include "ops/attention_lowering.h"
 
 namespace warploom {
-namespace cuda {
-Gpu describe_gpu(int device);
-}
 namespace {
 
 bool on_cpu(const AttentionProblem& problem) { return problem.q.device.kind == Device::Kind::kCpu; }
