@@ -1,6 +1,25 @@
-#include <tvm/ffi/function.h>
+#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/string.h>
 
+#include <string>
+
+#include "binding/ffi.h"
+#include "cuda/runtime/disk_cache.h"
+#include "cuda/runtime/gpu.h"
+#include "cuda/runtime/nvrtc.h"
 #include "warploom/version.h"
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(version, [] { return tvm::ffi::String(warploom::version()); });
+namespace warploom::binding {
+
+WARPLOOM_BIND(version) { return std::string(version()); }
+
+WARPLOOM_BIND(prefer_nvrtc_in) {
+  cuda::prefer_nvrtc_in(arguments.value<std::string>());
+  return {};
+}
+
+WARPLOOM_BIND(describe_nvrtc) { return cuda::describe_nvrtc(); }
+
+WARPLOOM_BIND(kernel_cache_folder) { return cuda::kernel_cache_folder(); }
+
+}  // namespace warploom::binding

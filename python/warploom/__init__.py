@@ -1,0 +1,26 @@
+"""Transformer building blocks in C++, with a thin PyTorch front."""
+
+from warploom._backends import use_backend
+from warploom._native import library as _library
+from warploom._stack import get_stack_strides, stack_or_none, unbind
+from warploom.ops.attention.api import attention
+from warploom.ops.attention.explain import Explanation, backends, explain
+from warploom.ops.attention.parts import Mask, Sequences
+from warploom.ops.attention.pytorch import scaled_dot_product_attention, varlen_attn
+
+__version__ = str(_library.version())
+
+__all__ = [
+    "Explanation",
+    "Mask",
+    "Sequences",
+    "attention",
+    "backends",
+    "explain",
+    "get_stack_strides",
+    "scaled_dot_product_attention",
+    "stack_or_none",
+    "unbind",
+    "use_backend",
+    "varlen_attn",
+]

@@ -1,0 +1,1 @@
+"""The ops' ties to PyTorch. Private: use the names that `warploom` exports."""

@@ -1,0 +1,1 @@
+"""Attention: `api` lowers its arguments to a `Call`, which `operators` run through `kernels`."""

@@ -1,0 +1,72 @@
+"""`warploom.attention`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from warploom.ops.attention import kernels, operators
+from warploom.ops.attention.lowering import lower
+from warploom.ops.attention.parts import Mask, Sequences
+from warploom.ops.operator import is_direct, records_gradient
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Mask | None = None,
+    sequences: Sequences | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """Exact attention, in linear memory. All of its parts combine.
+
+        score = softcap * tanh(scale * q.k / softcap) + bias - alibi * |query's position - key|
+
+    Scores and softmax are float32. A query that sees no key gets output 0 and LSE minus infinity.
+
+    Args:
+        q: [batch, queries, heads, head size], with any strides.
+        k: [batch, keys, kv heads, head size], where kv heads divides heads.
+        v: [batch, keys, kv heads, value size].
+        mask: Causality, a window, chunks or a pattern. It aligns bottom right unless told.
+        sequences: Where packed, padded or paged sequences lie. By default, one a batch entry.
+        bias: Broadcasts to [batch, heads, queries, keys]. In q's dtype or float32 it is added, and
+            may have a gradient; in bool it hides where it is false.
+        scale: By default 1 / sqrt(head size).
+        dropout: The rate, rounded to a multiple of 1 / 65536. Seeded by PyTorch's generator.
+        softcap: The bound on scale * q.k.
+        alibi: Slopes, [heads] or [sequences, heads].
+        sinks: [heads], the score of one more key whose value is zero. May have a gradient.
+        deterministic: Makes gradients repeat bit for bit, as the output always does.
+        return_lse: Also return the differentiable log-sum-exp, float32 [batch, heads, queries].
+
+    Returns:
+        [batch, queries, heads, value size], contiguous; or that and the LSE.
+    """
+    call = lower(
+        q,
+        k,
+        v,
+        mask=mask,
+        sequences=sequences,
+        bias=bias,
+        scale=scale,
+        dropout=dropout,
+        softcap=softcap,
+        alibi=alibi,
+        sinks=sinks,
+        deterministic=deterministic,
+    )
+    for_backward = records_gradient(*call[:5])
+    if not (return_lse or for_backward) and is_direct(call):
+        return kernels.infer(call)
+    out, lse, _ = operators.forward(*call, for_backward)
+    return (out, lse) if return_lse else out

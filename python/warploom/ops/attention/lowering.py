@@ -1,0 +1,176 @@
+"""Turns the arguments of `attention` into a `Call`. Checking them is left to C++ where it can be."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.ops.attention import kernels
+from warploom.ops.attention.call import TABLES, Call
+from warploom.ops.attention.parts import Mask, Sequences
+from warploom.ops.operator import is_direct
+
+_NO_MASK = (None, None, None, False)
+_NO_PATTERN = (None, None, None, 0, 0)
+
+
+def _wrong_type(name: str, value: object, needed: str) -> TypeError:
+    return TypeError(f"attention: {name} is a {type(value).__name__}, but needs to be {needed}")
+
+
+def _require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise _wrong_type(name, value, "a tensor")
+
+
+def _require_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, operand in (("q", q), ("k", k), ("v", v)):
+        _require_tensor(name, operand)
+        if operand.ndim != 4:
+            raise ValueError(
+                f"attention: {name} has shape {list(operand.shape)}, but needs 4 axes: "
+                "[batch, rows, heads, head size]"
+            )
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as autocast would hand it to PyTorch's attention."""
+    kind = tensor.device.type
+    if (
+        tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and kind != "meta"
+        and torch.is_autocast_enabled(kind)
+    ):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Drawn on the device, so that each replay of a CUDA graph gets a new one."""
+    return torch.randint(2**62, (1,), dtype=torch.int64, device=device)
+
+
+def _first_copy(bias: Tensor) -> Tensor:
+    for axis, stride in enumerate(bias.stride()):
+        if stride == 0 and bias.shape[axis] > 1:
+            bias = bias.narrow(axis, 0, 1)
+    return bias
+
+
+class _Unexpand(torch.autograd.Function):
+    """Undoes `expand`. Slicing alone would build the whole matrix for its gradient."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(bias: Tensor) -> Tensor:
+        return _first_copy(bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.shape = inputs[0].shape
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # Equal shares, which the backward of `expand` adds up again.
+        shared = gradient.expand(ctx.shape)
+        return (gradient / (shared.numel() // gradient.numel())).expand(ctx.shape)
+
+
+def _lower_bias(bias: Tensor, q: Tensor, keys: int) -> Tensor:
+    _require_tensor("bias", bias)
+    if bias.ndim < 4:
+        bias = bias[(None,) * (4 - bias.ndim)]
+    # A shape that does not fit stays as it is, for C++ to name.
+    full = (q.shape[0], q.shape[2], q.shape[1], keys)
+    fits = bias.ndim == 4 and all(size in (1, n) for size, n in zip(bias.shape, full, strict=True))
+    if not fits or 0 not in bias.stride() or bias.numel() == 0:
+        return bias
+    if not (bias.requires_grad and torch.is_grad_enabled()):
+        return _first_copy(bias)
+    # A tensor that was expanded before autograd met it wants a gradient for each of its copies.
+    base = bias._base
+    if base is None or not base.requires_grad or 0 in base.stride():
+        return bias
+    unexpanded: Tensor = _Unexpand.apply(bias)
+    return unexpanded
+
+
+def _lower_per_head(name: str, values: Tensor, q: Tensor) -> Tensor:
+    _require_tensor(name, values)
+    dtype = torch.promote_types(q.dtype, torch.float32) if values.is_floating_point() else None
+    return values.to(q.device, dtype).contiguous()
+
+
+def _lower_mask(mask: Mask, q: Tensor) -> tuple[Any, ...]:
+    if not isinstance(mask, Mask):
+        raise _wrong_type("mask", mask, "a warploom.Mask (a tensor goes in `bias`)")
+    band = (mask.left, mask.right, mask.chunk, mask.align == "top_left")
+    if mask.pattern is None:
+        return band + _NO_PATTERN
+    pattern = mask.pattern if mask.pattern.offsets.device == q.device else mask.pattern.to(q.device)
+    return (*band, pattern.offsets, pattern.blocks, pattern.bits, pattern.queries, pattern.keys)
+
+
+def _lower_table(name: str, table: Tensor | None) -> Tensor | None:
+    if table is None:
+        return None
+    _require_tensor(name, table)
+    if table.dtype == torch.int64:
+        # Saturates, so that an impossible entry does not wrap round to a possible one.
+        table = table.clamp(-(2**31), 2**31 - 1).int()
+    return table.contiguous()
+
+
+def _with_tables(call: Call, sequences: Sequences) -> Call:
+    if not isinstance(sequences, Sequences):
+        raise _wrong_type("sequences", sequences, "a warploom.Sequences")
+    problem = call[: -len(TABLES)]
+    tables = [_lower_table(name, getattr(sequences, name)) for name in TABLES]
+    call = Call(*problem, *tables)  # type: ignore[arg-type]
+    device = call.q.device
+    if all(table is None or table.device == device for table in tables):
+        return call
+    if is_direct(call):
+        kernels.check(call)  # The last moment at which the host can read them.
+    # The copy may outlast this call, so it must not read memory that the caller can change.
+    moved = [t if t is None else t.clone().to(device, non_blocking=t.is_cpu) for t in tables]
+    return Call(*problem, *moved)  # type: ignore[arg-type]
+
+
+def lower(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mask: Mask | None = None,
+    sequences: Sequences | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool = False,
+    seed: Tensor | None = None,
+) -> Call:
+    """Applies autocast, and draws a seed for dropout unless one is given."""
+    _require_operands(q, k, v)
+    if bias is not None:
+        table = getattr(sequences, "block_table", None)
+        bias = _lower_bias(bias, q, k.shape[1] * (1 if table is None else table.shape[-1]))
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+        bias = None if bias is None else autocast(bias)
+    if sinks is not None:
+        sinks = _lower_per_head("sinks", sinks, q)
+    if alibi is not None:
+        alibi = _lower_per_head("alibi", alibi, q)
+        if alibi.requires_grad and torch.is_grad_enabled():
+            raise ValueError("attention: alibi has no gradient: detach it, or pass it as a bias")
+    if dropout > 0 and seed is None:
+        seed = draw_seed(q.device)
+    masking = _NO_MASK if mask is None else _lower_mask(mask, q)
+    scoring = (bias, sinks, alibi, scale, softcap)
+    call = Call(q, k, v, *scoring, dropout, seed, bool(deterministic), *masking)
+    return call if sequences is None else _with_tables(call, sequences)

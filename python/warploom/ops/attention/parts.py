@@ -1,0 +1,76 @@
+"""The arguments of `attention` that describe masks and sequences."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from warploom._pattern import Pattern
+
+Alignment = Literal["bottom_right", "top_left"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mask:
+    """Which keys a query sees: those that every part allows.
+
+    Query i of a sequence stands at key position i ("top_left") or i + keys - queries
+    ("bottom_right"). It sees `left` keys before that position and `right` after it, and only keys
+    with the same position // `chunk`. A `pattern` is indexed by (query, key) inside each sequence.
+    """
+
+    left: int | None = None
+    right: int | None = None
+    chunk: int | None = None
+    align: Alignment = "bottom_right"
+    pattern: "Pattern | None" = None
+
+    def __post_init__(self) -> None:
+        if self.align not in ("bottom_right", "top_left"):
+            raise ValueError(
+                f"Mask: align is {self.align!r}, but needs to be 'bottom_right' or 'top_left'"
+            )
+
+    @staticmethod
+    def causal(align: Alignment = "bottom_right") -> "Mask":
+        """A query sees its own position and all before it."""
+        return Mask(right=0, align=align)
+
+    @staticmethod
+    def window(size: int, align: Alignment = "bottom_right") -> "Mask":
+        """A query sees `size` keys: its own position and those just before it."""
+        if size < 1:
+            raise ValueError(f"Mask.window: size is {size}, but needs to be at least 1")
+        return Mask(left=size - 1, right=0, align=align)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sequences:
+    """Where each sequence's rows lie in q, and in k and v.
+
+    With offsets, sequence s has rows [offsets[s], offsets[s + 1]). Otherwise it has rows
+    [starts[s], starts[s] + lengths[s]), by default from 0 and to the end. A tensor has one batch
+    entry for each sequence, or a single one that holds them all.
+
+    With a `block_table` [sequences, pages], k and v are [pool, page size, kv heads, head size],
+    and row r of sequence s is row r % page size of page block_table[s, r // page size].
+
+    Tables are best int32 on q's device; others are converted at every call.
+    """
+
+    query_offsets: Tensor | None = None
+    query_starts: Tensor | None = None
+    query_lengths: Tensor | None = None
+    key_offsets: Tensor | None = None
+    key_starts: Tensor | None = None
+    key_lengths: Tensor | None = None
+    block_table: Tensor | None = None
+
+    @staticmethod
+    def packed(query_offsets: Tensor, key_offsets: Tensor | None = None) -> "Sequences":
+        """Sequences laid end to end in a batch of one. By default keys lie as queries do."""
+        return Sequences(
+            query_offsets=query_offsets,
+            key_offsets=query_offsets if key_offsets is None else key_offsets,
+        )

@@ -1,0 +1,107 @@
+"""Registers an op with PyTorch, and goes round the dispatcher when nothing is watching it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("warploom", "FRAGMENT")
+_SCALARS = frozenset({type(None), bool, int, float})
+
+
+def _holds_its_values(tensor: Any) -> bool:
+    """Whether DLPack would describe all there is to this tensor."""
+    return (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter) and not (
+        torch._C._dispatch_isTensorSubclassLike(tensor)  # Also true inside any dispatch mode.
+        or tensor.is_neg()
+        or tensor._is_zerotensor()
+    )
+
+
+def _transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_direct(arguments: Iterable[Any]) -> bool:
+    """Whether the dispatcher would do nothing for these arguments but autograd."""
+    if (
+        torch.compiler.is_compiling()
+        or _transformed()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    for argument in arguments:  # noqa: SIM110 - a generator would cost a microsecond more
+        if type(argument) not in _SCALARS and not _holds_its_values(argument):
+            return False
+    return True
+
+
+def records_gradient(*arguments: Any) -> bool:
+    """Whether a backward pass may follow. Transforms can hide that a tensor requires one."""
+    return torch.is_grad_enabled() and (
+        torch.compiler.is_compiling()
+        or _transformed()
+        or torch._C._any_requires_grad(*arguments)  # type: ignore[attr-defined]
+    )
+
+
+def _refuse_gradient(ctx: Any, *gradients: Tensor) -> Any:
+    raise RuntimeError(
+        "warploom's gradients cannot be differentiated again: there is no double backward"
+    )
+
+
+def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    pass
+
+
+class Operator:
+    """`torch.ops.warploom.<name>`, from its schema.
+
+    `kernel` serves every device, and `fake` only allocates the same outputs. `save` and `gradient`
+    are `setup_context` and `backward` of an `autograd.Function`; without them, a gradient raises.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        *,
+        kernel: Callable[..., Any],
+        fake: Callable[..., Any],
+        save: Callable[..., None] = _save_nothing,
+        gradient: Callable[..., Any] = _refuse_gradient,
+    ) -> None:
+        name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.op = op = getattr(torch.ops.warploom, name).default
+        self.kernel = kernel
+        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(op, fake, lib=_LIBRARY)
+        torch.library.register_autograd(op, gradient, setup_context=save, lib=_LIBRARY)
+
+        def run_and_save(ctx: Any, *arguments: Any) -> Any:
+            output = kernel(*arguments)
+            save(ctx, arguments, output)
+            return output
+
+        def function(**members: Any) -> Any:
+            title = name.title().replace("_", "")
+            return type(title, (torch.autograd.Function,), {"backward": gradient, **members})
+
+        self._direct = function(forward=run_and_save)
+        # torch.func takes only this slower style of Function, and only outside the dispatcher.
+        self._transformable = function(
+            forward=lambda *arguments: op(*arguments), setup_context=save, generate_vmap_rule=True
+        )
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not is_direct(arguments):
+            if not torch.compiler.is_compiling() and _transformed():
+                return self._transformable.apply(*arguments)
+            return self.op(*arguments)
+        if records_gradient(*arguments):
+            return self._direct.apply(*arguments)
+        return self.kernel(*arguments)
