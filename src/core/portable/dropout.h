@@ -27,6 +27,7 @@ class DropoutStream {
     u32 near, far;
   };
 
+  DropoutStream() = default;
   WARPLOOM_INLINE constexpr DropoutStream(u64 seed, int sequence, int head) {
     const u64 stream = mix(mix(seed) + (static_cast<u64>(sequence) << 32 | static_cast<u32>(head)));
     key_ = static_cast<u32>(stream);

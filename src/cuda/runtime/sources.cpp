@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "cuda/runtime/files.h"
+#include "cuda/wgmma_source.h"
 
 namespace warploom::cuda {
 namespace {
@@ -30,6 +31,7 @@ const std::vector<SourceFile>& device_sources() {
   static const std::vector<SourceFile> sources = [] {
     const std::string root = environment("WARPLOOM_KERNEL_DIR");
     std::vector<SourceFile> files = root.empty() ? embedded_sources() : sources_under(root);
+    files.push_back({"generated/wgmma.cuh", wgmma_instructions()});
     std::ranges::sort(files, {}, &SourceFile::name);
     return files;
   }();

@@ -1,0 +1,129 @@
+// What both GPU back ends share: the choice between them, staging, and rows that no kernel visits.
+
+#include "cuda/attention.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/check.h"
+#include "cuda/attention/hopper.h"
+#include "cuda/attention/mma.h"
+#include "cuda/attention/staging.h"
+#include "cuda/copy.h"
+
+namespace warploom::cuda {
+namespace {
+
+void require_support(const Queue& queue, const AttentionProblem& problem) {
+  const int architecture = queue.gpu().architecture;
+  if (architecture < mma::kFirstArchitecture) {
+    fail<Unsupported>("attention: this GPU is sm_", architecture, ", and our kernels need sm_",
+                      mma::kFirstArchitecture, " or newer");
+  }
+  const int size = std::max(problem.head_size(), problem.value_size());
+  if (size > mma::kMaxHeadSize) {
+    fail<Unsupported>("attention: the head size is ", size, ", and our GPU kernels take at most ",
+                      mma::kMaxHeadSize);
+  }
+  require(queue.context().settings.gpu_backend != GpuBackend::kHopper ||
+              architecture == hopper::kArchitecture,
+          "attention: the hopper back end is forced, but this GPU is sm_", architecture, ", not sm_",
+          hopper::kArchitecture);
+}
+
+bool choose_hopper(const Queue& queue, bool served) {
+  const bool chosen = served && queue.gpu().architecture == hopper::kArchitecture &&
+                      queue.context().settings.gpu_backend != GpuBackend::kMma;
+  if (Explanation* explanation = queue.explanation()) {
+    explanation->backend = chosen ? "hopper" : "mma";
+  }
+  return chosen;
+}
+
+bool has_queries(const AttentionProblem& problem) {
+  return problem.q.shape[0] != 0 && problem.q.shape[1] != 0 && problem.q.shape[2] != 0;
+}
+
+AttentionProblem staged_problem(Staging& staging, AttentionProblem problem) {
+  problem.q = staging.input("q", problem.q);
+  problem.k = staging.input("k", problem.k);
+  problem.v = staging.input("v", problem.v);
+  return problem;
+}
+
+/// [batch, heads, queries] as [batch, queries, heads, 1].
+TensorView by_row(TensorView lse) {
+  if (!lse) return lse;
+  std::swap(lse.shape[1], lse.shape[2]);
+  std::swap(lse.strides[1], lse.strides[2]);
+  lse.rank = 4, lse.shape[3] = 1, lse.strides[3] = 1;
+  return lse;
+}
+
+void clear_gradients(Queue& queue, const AttentionGradients& gradients) {
+  TensorView sinks = gradients.sinks;
+  if (sinks) sinks.rank = 4, sinks.shape = {sinks.shape[0], 1, 1, 1};
+  for (const TensorView& gradient : {gradients.q, gradients.k, gradients.v, gradients.bias, sinks}) {
+    if (gradient) fill_with_zeros(queue, gradient);
+  }
+}
+
+}  // namespace
+
+void attention_forward(Queue& queue, const AttentionProblem& given, const AttentionResult& target) {
+  require_support(queue, given);
+  if (!has_queries(given)) {
+    choose_hopper(queue, true);
+    return;
+  }
+  Staging staging(queue);
+  const AttentionProblem problem = staged_problem(staging, given);
+  AttentionResult result = target;
+  result.out = staging.output("out", target.out);
+
+  const AttentionParts& parts = problem.parts;
+  if (!parts.queries.dense()) {
+    fill_outside(queue, &parts.queries, parts.sequences,
+                 {{result.out, 0},
+                  {by_row(result.lse), -std::numeric_limits<float>::infinity()},
+                  {by_row(result.lse_residual), 0}});
+  }
+  const bool on_hopper = choose_hopper(queue, hopper::serves_forward(problem));
+  if (parts.sequences != 0) (on_hopper ? hopper::forward : mma::forward)(queue, problem, result);
+  staging.deliver();
+}
+
+void attention_backward(Queue& queue, const AttentionProblem& given, const AttentionResult& saved,
+                        const AttentionGradients& targets) {
+  require_support(queue, given);
+  if (!has_queries(given) || given.parts.sequences == 0) {
+    choose_hopper(queue, true);
+    clear_gradients(queue, targets);
+    return;
+  }
+  Staging staging(queue);
+  const AttentionProblem problem = staged_problem(staging, given);
+  AttentionResult result = saved;
+  result.out = staging.input("out", saved.out);
+  AttentionGradients gradients = targets;
+  gradients.out = staging.input("the gradient of out", targets.out);
+  gradients.q = staging.output("the gradient of q", targets.q);
+  gradients.k = staging.output("the gradient of k", targets.k);
+  gradients.v = staging.output("the gradient of v", targets.v);
+
+  const AttentionParts& parts = problem.parts;
+  if (!parts.queries.dense()) {
+    fill_outside(queue, &parts.queries, parts.sequences, {{gradients.q, 0}});
+  }
+  if (!parts.keys.dense() || problem.may_share_keys()) {
+    fill_outside(queue, problem.may_share_keys() ? nullptr : &parts.keys, parts.sequences,
+                 {{gradients.k, 0}, {gradients.v, 0}});
+  }
+  const BackwardCall call{problem, result, gradients};
+  const bool on_hopper = choose_hopper(queue, hopper::serves_backward(call));
+  (on_hopper ? hopper::backward : mma::backward)(queue, call);
+  if (gradients.bias && gradients.bias.elements() != 0) mma::bias_gradient(queue, call);
+  staging.deliver();
+}
+
+}  // namespace warploom::cuda

@@ -1,0 +1,148 @@
+#include "cuda/attention/backward_passes.h"
+
+#include <algorithm>
+
+#include "cuda/copy.h"
+
+namespace warploom::cuda {
+namespace {
+
+constexpr int kPrepareThreads = 256, kSinksThreads = 1024;
+constexpr int kFinishThreadsPerRow = 2;
+
+struct Splits {
+  int heads = 1, rows = 1;
+
+  int count() const { return heads * rows; }
+};
+
+/// The time of a launch, in steps.
+double cost_of(const AttentionProblem& problem, const KeyGradOutputs::Options& options,
+               const Splits& splits) {
+  // Loading a key tile and storing its gradients; and the same through float32, with the sum.
+  constexpr double kWholeOverhead = 2, kSplitOverhead = 6, kSumLaunches = 4;
+  const WalkLengths walks = walk_lengths(problem.parts, Side::kKeys, options.tile_rows);
+  const bool whole = splits.count() == 1;
+  const auto steps = [&](int rows) {
+    const int each = ceil_div(ceil_div(rows, options.step_rows), splits.rows);
+    const int heads = problem.parts.heads_per_kv() / splits.heads;
+    return static_cast<double>(each) * heads + (whole ? kWholeOverhead : kSplitOverhead);
+  };
+  const std::int64_t works =
+      most_tiles(problem, Side::kKeys, options.tile_rows) * problem.parts.kv_heads * splits.count();
+  const double waves = static_cast<double>(works) / options.concurrent_blocks;
+  const double time =
+      walks.longest == walks.mean
+          ? static_cast<double>(ceil_div(works, options.concurrent_blocks)) * steps(walks.mean)
+          : std::max(steps(walks.longest), waves * steps(walks.mean));
+  return time + (whole ? 0 : kSumLaunches);
+}
+
+Splits choose_splits(const AttentionProblem& problem, const KeyGradOutputs::Options& options) {
+  // With this many works for each block, the last wave costs less than splitting would.
+  constexpr int kEnoughWaves = 8;
+  const AttentionParts& parts = problem.parts;
+  if (!parts.dense()) return {};
+  const std::int64_t works = most_tiles(problem, Side::kKeys, options.tile_rows) * parts.kv_heads;
+  const std::int64_t most = std::int64_t{kEnoughWaves} * options.concurrent_blocks / works;
+  const int group = parts.heads_per_kv(), steps = ceil_div(parts.queries.rows, options.step_rows);
+
+  Splits best;
+  double best_cost = cost_of(problem, options, best);
+  const auto consider = [&](Splits splits) {
+    const double cost = cost_of(problem, options, splits);
+    if (cost < best_cost) best = splits, best_cost = cost;
+  };
+  for (int heads = 2; heads <= group && heads <= most; ++heads) {
+    if (group % heads == 0) consider({.heads = heads});
+  }
+  for (int rows = 2; rows <= steps && group * std::int64_t{rows} <= most; rows += ceil_div(rows, 8)) {
+    consider({.heads = group, .rows = rows});
+  }
+  return best;
+}
+
+}  // namespace
+
+BackwardPasses::BackwardPasses(Queue& queue, const BackwardCall& call, const Options& options)
+    : queue_(queue), problem_(call.problem) {
+  const int granule = options.granule_rows;
+  const PlannedSchedule planned = plan_schedule(
+      queue, problem_, {.side = Side::kQueries, .tile_rows = granule, .granule_rows = granule});
+  blocks_ = planned.blocks;
+
+  BackwardBuffers buffers;
+  buffers.padded = {granule, most_tiles(problem_, Side::kQueries, granule) * granule};
+  buffers.statistic_stride = buffers.padded.rows * problem_.parts.heads;
+  buffers.statistics = queue.allocate<float>(kStatistics * buffers.statistic_stride);
+  if (options.sums_query_grad) {
+    buffers.query_grad_sums = queue.allocate<float>(buffers.statistic_stride * problem_.head_size());
+  }
+  if (call.gradients.sinks && !problem_.parts.dense()) {
+    queue.fill(buffers.statistics, kStatistics * buffers.statistic_stride, 0);
+  }
+
+  params_ = {.parts = problem_.parts,
+             .schedule = planned.schedule,
+             .buffers = buffers,
+             .out = head_tensor(call.result.out),
+             .out_grad = head_tensor(call.gradients.out),
+             .q_grad = head_tensor(call.gradients.q),
+             .lse = call.result.lse.as<float>(),
+             .lse_residual = call.result.lse_residual.as<float>(),
+             .lse_grad = call.gradients.lse.as<float>(),
+             .sinks_grad = call.gradients.sinks.as<float>(),
+             .sinks_grad_stride = call.gradients.sinks.strides[0]};
+}
+
+void BackwardPasses::prepare() {
+  const Kernel kernel =
+      attention_pass("cuda/kernels/attention/backward_prepare.cuh", "attention_backward_prepare",
+                     problem_)
+          .with({{"kGranuleRows", buffers().padded.granule_rows}, {"kThreads", kPrepareThreads}});
+  queue_.launch(kernel, {.blocks = blocks_, .threads = kPrepareThreads}, params_);
+}
+
+void BackwardPasses::finish() {
+  if (buffers().query_grad_sums != nullptr) {
+    const int granule = buffers().padded.granule_rows;
+    const Kernel kernel = attention_pass("cuda/kernels/attention/backward_finish.cuh",
+                                         "attention_backward_finish", problem_)
+                              .with({{"kGranuleRows", granule}});
+    queue_.launch(
+        kernel,
+        {.blocks = blocks_, .threads = granule * kFinishThreadsPerRow, .overlaps_previous = true},
+        params_);
+  }
+  if (params_.sinks_grad != nullptr) {
+    const Kernel kernel = attention_pass("cuda/kernels/attention/sinks_gradient.cuh",
+                                         "attention_sinks_gradient", problem_)
+                              .with({{"kThreads", kSinksThreads}});
+    queue_.launch(kernel, {.blocks = problem_.parts.heads, .threads = kSinksThreads}, params_);
+  }
+}
+
+KeyGradOutputs::KeyGradOutputs(Queue& queue, const BackwardCall& call, const Options& options)
+    : queue_(queue), gradients_(call.gradients), k_(gradients_.k), v_(gradients_.v) {
+  const Splits splits = choose_splits(call.problem, options);
+  splits_ = splits.count();
+  walk_ = {call.problem.parts.heads_per_kv() / splits.heads, Divisor(splits.rows)};
+  if (splits_ == 1) return;
+  for (TensorView* target : {&k_, &v_}) {
+    const auto& shape = target->shape;
+    *target =
+        allocate_tensor(queue, DType::kFloat32, {splits_ * shape[0], shape[1], shape[2], shape[3]});
+  }
+}
+
+KeyGradTensor KeyGradOutputs::as_kernel_argument(const TensorView& target) const {
+  return {head_tensor(target), target.elements() / splits_};
+}
+
+void KeyGradOutputs::finish() {
+  if (splits_ == 1) return;
+  copy(queue_, gradients_.k, k_, {splits_, k().split_stride});
+  copy(queue_, gradients_.v, v_, {splits_, v().split_stride});
+}
+
+}  // namespace warploom::cuda

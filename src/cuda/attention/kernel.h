@@ -1,0 +1,55 @@
+#pragma once
+
+#include "core/attention_problem.h"
+#include "cuda/kernels/attention/params.h"
+#include "cuda/runtime/kernel.h"
+
+namespace warploom::cuda {
+
+/// The arguments of a backward pass. Like the forward's, they reach a back end staged: there is at
+/// least one query and one row of k, head sizes are multiples of 8, and rows start on 16 bytes.
+struct BackwardCall {
+  const AttentionProblem& problem;
+  const AttentionResult& result;
+  const AttentionGradients& gradients;
+};
+
+/// Whether the kernels' scores are bare products: kPlainScores in variant.cuh.
+inline bool has_plain_scores(const AttentionParts& parts) {
+  return parts.scale > 0 && parts.bias.data == nullptr && parts.alibi == nullptr &&
+         parts.softcap == 0;
+}
+
+/// A kernel that depends on the problem's tensors, but not on its mask, score or dropout.
+inline Kernel attention_pass(const char* file, const char* entry, const AttentionProblem& problem) {
+  return Kernel(file, entry,
+                {{"kDType", static_cast<int>(problem.q.dtype)},
+                 {"kHeadSize", problem.head_size()},
+                 {"kValueSize", problem.value_size()},
+                 {"kRagged", !problem.parts.dense()},
+                 {"kPlainScores", has_plain_scores(problem.parts)}});
+}
+
+/// A kernel specialised to all the parts in use. Lengths, and the reach of a band, stay variable.
+inline Kernel attention_kernel(const char* file, const char* entry,
+                               const AttentionProblem& problem) {
+  const AttentionParts& parts = problem.parts;
+  return attention_pass(file, entry, problem)
+      .with({{"kChunked", parts.band.chunk != 0},
+             {"kPatterned", parts.pattern.offsets != nullptr},
+             {"kBias", parts.bias.data != nullptr},
+             {"kBiasDType", static_cast<int>(problem.bias ? problem.bias.dtype : problem.q.dtype)},
+             {"kAlibi", parts.alibi != nullptr},
+             {"kSoftcap", parts.softcap != 0},
+             {"kDropout", parts.seed != nullptr}});
+}
+
+inline HeadTensor head_tensor(const TensorView& view) {
+  return {view.data, view.strides[0], view.strides[1], view.strides[2]};
+}
+
+inline ForwardOutputs forward_outputs(const AttentionResult& result) {
+  return {head_tensor(result.out), result.lse.as<float>(), result.lse_residual.as<float>()};
+}
+
+}  // namespace warploom::cuda

@@ -1,0 +1,135 @@
+#include "cuda/attention/schedule.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/check.h"
+
+namespace warploom::cuda {
+namespace {
+
+constexpr int kListThreads = 256;
+
+const SpanTable& spans_of(const AttentionParts& parts, Side side) {
+  return side == Side::kQueries ? parts.queries : parts.keys;
+}
+
+int heads_of(const AttentionParts& parts, Side side) {
+  return side == Side::kQueries ? parts.heads : parts.kv_heads;
+}
+
+int as_count(std::int64_t count) {
+  // Half the range, since persistent blocks draw tickets past the end.
+  if (count > std::numeric_limits<int>::max() / 2) {
+    fail<Unsupported>("attention: ", count, " tiles are more than one launch can number");
+  }
+  return static_cast<int>(count);
+}
+
+bool has_uneven_walks(const AttentionParts& parts, const ScheduleRequest& request) {
+  const WalkLengths walks = walk_lengths(parts, request.side, request.tile_rows);
+  return parts.pattern.offsets != nullptr || walks.longest != walks.mean;
+}
+
+/// How many lanes can deal their tiles together before what they walk overflows the L2 cache.
+int lanes_in_cache(const Gpu& gpu, const AttentionProblem& problem, const ScheduleRequest& request) {
+  const AttentionParts& parts = problem.parts;
+  std::int64_t row_bytes = (problem.head_size() + problem.value_size()) * size_of(problem.q.dtype);
+  if (request.side == Side::kKeys) row_bytes += problem.head_size() * std::int64_t{sizeof(float)};
+  const std::int64_t head_bytes = row_bytes * spans_of(parts, opposite(request.side)).rows;
+  const std::int64_t heads = gpu.l2_bytes / 2 / std::max<std::int64_t>(head_bytes, 1);
+  const std::int64_t lanes = request.side == Side::kQueries
+                                 ? std::max<std::int64_t>(heads, 1) * parts.heads_per_kv()
+                                 : heads / parts.heads_per_kv();
+  return static_cast<int>(std::clamp<std::int64_t>(lanes, 1, kMaxRows / request.splits)) *
+         request.splits;
+}
+
+void number_tiles(Queue& queue, const AttentionProblem& problem, const ScheduleRequest& request,
+                  Schedule& schedule) {
+  const AttentionParts& parts = problem.parts;
+  schedule.tiles = std::max(ceil_div(spans_of(parts, request.side).rows, request.tile_rows), 1);
+  if (request.granule_rows != 0) {
+    schedule.granules_per_sequence = ceil_div(parts.queries.rows, request.granule_rows);
+  }
+  const int lanes = schedule.tickets / schedule.tiles;
+  const bool uneven = has_uneven_walks(parts, request);
+  const int section =
+      std::min(lanes, uneven ? lanes_in_cache(queue.gpu(), problem, request) : request.splits);
+  schedule.section_lanes = Divisor(section);
+  schedule.section_tickets = Divisor(section * schedule.tiles);
+  schedule.last_section = lanes / section - 1;
+  schedule.last_section_lanes = Divisor(section + lanes % section);
+  if (uneven && request.persistent_blocks != 0 && schedule.tickets > request.persistent_blocks) {
+    schedule.counter = queue.allocate<int>(1);
+    queue.fill(schedule.counter, 1, 0);
+  }
+}
+
+void list_tiles(Queue& queue, const AttentionProblem& problem, const ScheduleRequest& request,
+                Schedule& schedule) {
+  TileListParams params{};
+  params.parts = problem.parts;
+  params.side = request.side;
+  params.tile_rows = request.tile_rows;
+  params.capacity = as_count(most_tiles(problem, request.side, request.tile_rows));
+  params.granule_rows = request.granule_rows;
+  if (request.granule_rows != 0) {
+    params.granule_capacity = as_count(most_tiles(problem, Side::kQueries, request.granule_rows));
+  }
+  // One more tile's room holds the two counters.
+  params.listed = queue.allocate<Tile>(params.capacity + 1);
+  params.listed_count = reinterpret_cast<int*>(params.listed + params.capacity);
+  params.counter = params.listed_count + 1;
+  const Kernel kernel("cuda/kernels/attention/list_tiles.cuh", "attention_list_tiles",
+                      {{"kThreads", kListThreads}});
+  queue.launch(kernel, {.blocks = 1, .threads = kListThreads}, params);
+  schedule.listed = params.listed;
+  schedule.listed_count = params.listed_count;
+  schedule.counter = params.counter;
+}
+
+}  // namespace
+
+std::int64_t most_tiles(const AttentionProblem& problem, Side side, int tile_rows) {
+  const AttentionParts& parts = problem.parts;
+  const SpanTable& spans = spans_of(parts, side);
+  const bool disjoint = side == Side::kQueries || !problem.may_share_keys();
+  if (spans.shared_batch && disjoint) return spans.rows / tile_rows + std::int64_t{parts.sequences};
+  return std::max(ceil_div(spans.rows, tile_rows), 1) * std::int64_t{parts.sequences};
+}
+
+int typical_length(const AttentionParts& parts, Side side) {
+  const SpanTable& spans = spans_of(parts, side);
+  return spans.shared_batch ? ceil_div(spans.rows, std::max(parts.sequences, 1)) : spans.rows;
+}
+
+WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows) {
+  const Visibility visibility{parts.band, typical_length(parts, Side::kQueries),
+                              typical_length(parts, Side::kKeys)};
+  const int length = std::max(visibility.length(side), 1);
+  const auto walk_at = [&](int row) {
+    const int first = row / tile_rows * tile_rows;
+    return visibility.met_by_any(side, {first, std::min(first + tile_rows, length)}).size();
+  };
+  const int first = walk_at(0), middle = walk_at(length / 2), last = walk_at(length - 1);
+  // Simpson's rule: exact for a causal triangle, and near enough for windows.
+  return {std::max({first, middle, last}), static_cast<int>((first + i64{4} * middle + last) / 6)};
+}
+
+PlannedSchedule plan_schedule(Queue& queue, const AttentionProblem& problem,
+                              const ScheduleRequest& request) {
+  const int heads = heads_of(problem.parts, request.side);
+  Schedule schedule{.splits = Divisor(request.splits), .heads = Divisor(heads)};
+  schedule.tickets =
+      as_count(most_tiles(problem, request.side, request.tile_rows) * heads * request.splits);
+  if (problem.parts.dense()) {
+    number_tiles(queue, problem, request, schedule);
+  } else {
+    list_tiles(queue, problem, request, schedule);
+  }
+  const int limit = request.persistent_blocks != 0 ? request.persistent_blocks : schedule.tickets;
+  return {schedule, std::min(schedule.tickets, limit)};
+}
+
+}  // namespace warploom::cuda

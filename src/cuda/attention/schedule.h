@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/attention/kernel.h"
+#include "cuda/runtime/queue.h"
+
+namespace warploom::cuda {
+
+struct ScheduleRequest {
+  Side side;  ///< Whose tiles the blocks hold.
+  int tile_rows;
+  int splits = 1;             ///< Works for each tile and head.
+  int granule_rows = 0;       ///< Of the backward's buffers; 0 in the forward pass.
+  int persistent_blocks = 0;  ///< With 0, every ticket has a block, which exits if it is not listed.
+};
+
+struct PlannedSchedule {
+  Schedule schedule;
+  std::int64_t blocks;
+};
+
+/// May launch a kernel that lists the tiles, or clear a counter.
+PlannedSchedule plan_schedule(Queue& queue, const AttentionProblem& problem,
+                              const ScheduleRequest& request);
+
+/// A bound on the tiles of all sequences on one side, from what the host knows.
+std::int64_t most_tiles(const AttentionProblem& problem, Side side, int tile_rows);
+
+/// The longest and the mean walk of a tile, in rows of the other side. For sequences whose lengths
+/// only the device knows, these are guesses from the mean lengths.
+struct WalkLengths {
+  int longest, mean;
+};
+WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows);
+
+/// The mean length of a sequence, if the sequences fill their tensor.
+int typical_length(const AttentionParts& parts, Side side);
+
+}  // namespace warploom::cuda

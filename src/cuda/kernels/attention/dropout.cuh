@@ -1,0 +1,45 @@
+#pragma once
+
+#include "cuda/kernels/attention/walk.cuh"
+
+namespace warploom {
+
+WARPLOOM_INLINE float keep_scale(const AttentionParts& parts) {
+  return kDropout ? parts.dropout.keep_scale : 1.0f;
+}
+
+/// Negates the weights that dropout removes. The backward needs their size as well as the mark, and
+/// rounding turns them to zero for free.
+template <Side kSide, int kColumns>
+WARPLOOM_INLINE void mark_dropped(Fragment<kColumns>& weights, const ScorePlace<kSide>& place) {
+  if constexpr (kDropout) {
+    static_assert(kColumns % 16 == 0);
+    // How far it is, in a thread's elements, to query + 8 and to key + 8.
+    constexpr int kNextRow = 2, kNextColumns = 4;
+    constexpr int kFarQuery = kSide == Side::kQueries ? kNextRow : kNextColumns;
+    constexpr int kFarKey = kSide == Side::kQueries ? kNextColumns : kNextRow;
+    // A threshold that drops everything wraps to 0 here, but then keep_scale is 0.
+    const u32 threshold = place.parts.dropout.threshold << 16;
+    const auto mark = [&](int i, u32 bits) {
+      if (bits << 16 < threshold) weights[i] = -weights[i];
+      if (bits < threshold) weights[i + kFarKey] = -weights[i + kFarKey];
+    };
+#pragma unroll
+    for (int block = 0; block < weights.kSize; block += 8) {
+#pragma unroll
+      for (int i = block; i < block + 2; ++i) {
+        const auto [near, far] = place.step.dropout.draw(place.query(i), place.key(i));
+        mark(i, near);
+        mark(i + kFarQuery, far);
+      }
+    }
+  }
+}
+
+/// The weights that dropout keeps, not yet scaled, as the left operand of a product.
+template <int kColumns>
+WARPLOOM_INLINE PackedFragment<Element, kColumns> kept(const Fragment<kColumns>& weights) {
+  return rounded<Element, kDropout>(weights);
+}
+
+}  // namespace warploom

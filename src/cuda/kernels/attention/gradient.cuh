@@ -1,0 +1,116 @@
+#pragma once
+
+// The element-wise middle of the backward pass, between its matrix products.
+
+#include "cuda/kernels/attention/dropout.cuh"
+#include "cuda/kernels/attention/mask.cuh"
+#include "cuda/kernels/attention/score.cuh"
+
+namespace warploom {
+
+/// The statistics of a fragment whose rows are queries. They stay in registers for a whole walk.
+class RowStatistics {
+ public:
+  /// `row` is the fragment's first, inside the sequence.
+  WARPLOOM_INLINE RowStatistics(const BackwardBuffers& buffers, const Work& work, int row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = row + lane_row() + half * 8;
+      const float* from = buffers.statistics + buffers.padded.index(work, work.head, query);
+#pragma unroll
+      for (int statistic = 0; statistic < kStatistics; ++statistic) {
+        const float padding = statistic == kShift ? infinity() : 0;
+        values_[statistic][half] =
+            query < work.queries.length ? from[statistic * buffers.statistic_stride] : padding;
+      }
+    }
+  }
+
+  WARPLOOM_INLINE float operator()(Statistic statistic, int i) const {
+    return values_[statistic][half_of(i)];
+  }
+  WARPLOOM_INLINE bool has_origins() const {
+    return any_lane(values_[kOrigin][0] != 0 || values_[kOrigin][1] != 0);
+  }
+
+ private:
+  float values_[kStatistics][2];
+};
+
+/// The statistics of a fragment whose kColumns columns are queries, read from memory as needed.
+template <int kColumns>
+struct ColumnStatistics {
+  const float* first;  ///< The origin of the fragment's first query.
+  int stride;          ///< From one statistic to the next.
+
+  WARPLOOM_INLINE float operator()(Statistic statistic, int i) const {
+    const float2 pair = *reinterpret_cast<const float2*>(first + statistic * stride +
+                                                         lane_column() + column_of(i & ~1));
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+  WARPLOOM_INLINE bool has_origins() const {
+    u32 bits = 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kWarpSize) {
+      bits |= __float_as_uint(first[(column + lane()) % kColumns]);
+    }
+    return any_lane(bits != 0);
+  }
+};
+
+/// The softmax's weights, negated where dropout removes them.
+template <int kColumns>
+struct Weights {
+  Fragment<kColumns> plain;        ///< For dV and the bias's gradient.
+  Fragment<kColumns> through_cap;  ///< Times the soft cap's derivative: for dQ and dK.
+};
+
+/// Repeats the forward pass from the products of queries and keys.
+template <Side kSide, int kColumns, class Bias, class Statistics>
+WARPLOOM_INLINE Weights<kColumns> recover_weights(Fragment<kColumns>& scores,
+                                                  const ScorePlace<kSide>& place, const Bias& bias,
+                                                  const Statistics& statistics) {
+  const Fragment<kColumns> cap_slopes = modify_scores(scores, place, bias);
+  // A branch would keep all the cap's slopes alive across it, and there are no registers for that.
+  if (kSoftcap || any_lane(place.step.is(Step::kMasked))) FragmentMask<kColumns>(place).hide(scores);
+  if (kSoftcap || kFloat32 || statistics.has_origins()) {
+    scores.transform([&](float score, int i) { return score - statistics(kOrigin, i); });
+  }
+  const float unit = score_unit(place.parts);
+  scores.transform(
+      [&](float score, int i) { return fast_exp2(fmaf(score, unit, -statistics(kShift, i))); });
+  mark_dropped(scores, place);
+
+  Weights<kColumns> weights{scores, scores};
+  if constexpr (kSoftcap) {
+    weights.through_cap.transform([&](float weight, int i) { return weight * cap_slopes[i]; });
+  }
+  return weights;
+}
+
+/// Turns dO V' into the gradient of the scores. dQ and dK still lack the factor parts.scale.
+template <int kColumns, class Statistics>
+WARPLOOM_INLINE void to_score_gradient(Fragment<kColumns>& weight_grads,
+                                       const Fragment<kColumns>& weights,
+                                       const AttentionParts& parts, const Statistics& statistics) {
+  weight_grads.transform([&](float grad, int i) {
+    if constexpr (kDropout) {
+      const float kept_grad = weights[i] > 0 ? grad : 0;
+      return fabsf(weights[i]) * fmaf(kept_grad, keep_scale(parts), -statistics(kDelta, i));
+    } else {
+      return weights[i] * (grad - statistics(kDelta, i));
+    }
+  });
+}
+
+/// Where a work's dK or dV goes, from its key `row` and `column` on.
+template <bool kSplit, int kColumns>
+WARPLOOM_INLINE auto key_grad_rows(const KeyGradTensor& to, const Work& work, int row,
+                                   int column = 0) {
+  auto rows =
+      rows_from<Either<kSplit, float, Element>, kColumns>(to.tensor, work.keys, work.head, row, column);
+  if (kSplit) rows.data += work.split * to.split_stride;
+  return rows;
+}
+
+}  // namespace warploom

@@ -1,0 +1,94 @@
+// Lists the tiles of sequences whose lengths only the device knows. Those with the longest walks
+// come first, so that the launch does not end on one of them. One block does it all.
+
+#include "cuda/kernels/attention/params.h"
+#include "cuda/kernels/ptx/launch.cuh"
+#include "cuda/kernels/ptx/warp.cuh"
+
+namespace warploom {
+
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kBuckets = 128;  // Four to each doubling of a walk's length.
+
+/// The sum of `value` over the lanes up to this one.
+WARPLOOM_INLINE i64 running_lane_sum(i64 value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const i64 below = __shfl_up_sync(kAllLanes, value, step);
+    if (lane() >= step) value += below;
+  }
+  return value;
+}
+
+/// Returns `total` plus the values of the threads before this one, and adds them all to `total`.
+WARPLOOM_INLINE i64 claim_in_order(i64& total, int value) {
+  __shared__ i64 warp_sums[kWarps];
+  const i64 in_warp = running_lane_sum(value);
+  __syncthreads();
+  if (lane() == kWarpSize - 1) warp_sums[threadIdx.x / kWarpSize] = in_warp;
+  __syncthreads();
+  i64 before = total + in_warp - value;
+  for (int warp = 0; warp < kWarps; ++warp) {
+    if (warp < threadIdx.x / kWarpSize) before += warp_sums[warp];
+    total += warp_sums[warp];
+  }
+  return before;
+}
+
+/// Calls visit(the sequence's first tile, its count of tiles, its bucket) in every thread, for each
+/// sequence once; threads without a sequence get no tiles. So do sequences that overflow the
+/// buffers, which only overlapping ones can.
+template <class Visit>
+WARPLOOM_INLINE void for_each_sequence(const TileListParams& params, Visit visit) {
+  const AttentionParts& parts = params.parts;
+  i64 granules_used = 0, tiles_used = 0;
+  for (int batch = 0; batch < parts.sequences; batch += kThreads) {
+    const bool exists = batch + threadIdx.x < parts.sequences;
+    Tile tile{.sequence = exists ? batch + static_cast<int>(threadIdx.x) : 0};
+    tile.queries = parts.queries[tile.sequence], tile.keys = parts.keys[tile.sequence];
+    const bool by_query = params.side == Side::kQueries;
+    const int own = by_query ? tile.queries.length : tile.keys.length;
+    const int walked = by_query ? tile.keys.length : tile.queries.length;
+
+    int tiles = exists ? max(ceil_div(own, params.tile_rows), 1) : 0;
+    if (params.granule_rows != 0) {
+      const int granules = exists ? max(ceil_div(tile.queries.length, params.granule_rows), 1) : 0;
+      const i64 granule = claim_in_order(granules_used, granules);
+      if (granule + granules > params.granule_capacity) tiles = 0;
+      tile.granule = static_cast<int>(granule);
+    }
+    if (claim_in_order(tiles_used, tiles) + tiles > params.capacity) tiles = 0;
+    const int magnitude = (__float_as_int(walked + 1.0f) - __float_as_int(1.0f)) >> 21;
+    visit(tile, tiles, kBuckets - 1 - magnitude);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    attention_list_tiles(const __grid_constant__ TileListParams params) {
+  static_assert(kThreads >= kBuckets);
+  __shared__ int cursors[kBuckets];
+  if (threadIdx.x < kBuckets) cursors[threadIdx.x] = 0;
+  let_next_kernel_start();
+  __syncthreads();
+
+  for_each_sequence(params, [&](const Tile&, int tiles, int bucket) {
+    if (tiles != 0) atomicAdd(&cursors[bucket], tiles);
+  });
+  __syncthreads();
+
+  i64 count = 0;
+  const i64 start = claim_in_order(count, threadIdx.x < kBuckets ? cursors[threadIdx.x] : 0);
+  if (threadIdx.x < kBuckets) cursors[threadIdx.x] = static_cast<int>(start);
+  if (threadIdx.x == 0) *params.listed_count = static_cast<int>(count), *params.counter = 0;
+  __syncthreads();
+
+  for_each_sequence(params, [&](Tile tile, int tiles, int bucket) {
+    Tile* to = params.listed + (tiles != 0 ? atomicAdd(&cursors[bucket], tiles) : 0);
+    for (int rank = 0; rank < tiles; ++rank) {
+      tile.first = (params.side == Side::kQueries ? tiles - 1 - rank : rank) * params.tile_rows;
+      to[rank] = tile;
+    }
+  });
+}
+
+}  // namespace warploom

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "cuda/kernels/attention/walk.cuh"
+
+namespace warploom {
+
+/// Which of a thread's elements in a fragment of scores are visible, one bit each.
+template <int kColumns>
+class FragmentMask {
+  static constexpr int kWordColumns = 32 * kQuad, kWords = ceil_div(kColumns, kWordColumns);
+
+ public:
+  template <Side kSide>
+  WARPLOOM_INLINE explicit FragmentMask(const ScorePlace<kSide>& place) {
+    const Visibility visibility = place.visibility();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = place.row(2 * half);
+      const bool exists = row < visibility.length(kSide) && !place.step.is(Step::kBlank);
+      const Interval met = exists ? visibility.met_by(kSide, row) : Interval{0, 0};
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) {
+        const int first = place.first_column() + word * kWordColumns;
+        bits_[half][word] = columns_below(met.end - first) & ~columns_below(met.begin - first);
+      }
+      if (kPatterned && place.step.pattern_bits != PatternBlock::kFull) {
+        const u32* line = place.parts.pattern.line_bits(kSide, place.step.pattern_bits, row);
+        bits_[half][0] &= line[lane() % kQuad] >> pattern_bit(place.first_column() % kPatternBlock);
+      }
+    }
+  }
+
+  /// Selects rather than adds, so a hidden NaN or infinity leaves no trace.
+  WARPLOOM_INLINE void hide(Fragment<kColumns>& scores) const {
+    scores.transform([&](float score, int i) {
+      const int bit = pattern_bit(column_of(i));
+      return (bits_[half_of(i)][bit / 32] & 1u << bit % 32) != 0 ? score : -infinity();
+    });
+  }
+
+ private:
+  /// This thread's bits for the columns before `end`.
+  WARPLOOM_INLINE static u32 columns_below(int end) {
+    const int columns = clamped(end, 0, kWordColumns);
+    return low_bits((columns >> 3) * 2 + clamped((columns & 7) - lane_column(), 0, 2));
+  }
+
+  u32 bits_[2][kWords];
+};
+
+template <Side kSide, int kColumns>
+WARPLOOM_INLINE void apply_mask(Fragment<kColumns>& scores, const ScorePlace<kSide>& place) {
+  if (any_lane(place.step.is(Step::kMasked))) FragmentMask<kColumns>(place).hide(scores);
+}
+
+}  // namespace warploom

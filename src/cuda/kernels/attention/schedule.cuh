@@ -1,0 +1,66 @@
+#pragma once
+
+#include "cuda/kernels/attention/variant.cuh"
+#include "cuda/kernels/tile/global_rows.cuh"
+
+namespace warploom {
+
+/// What a block does for one ticket.
+struct alignas(16) Work : Tile {
+  int head;  ///< A query head for a tile of queries, and a kv head for a tile of keys.
+  int split;
+
+  WARPLOOM_INLINE Span span(Side side) const { return side == Side::kQueries ? queries : keys; }
+};
+
+/// The rows of `span`, from (row, column) on, in one head of a tensor of kColumns columns.
+template <class T, int kColumns>
+WARPLOOM_INLINE GlobalRows<T> rows_from(const HeadTensor& tensor, Span span, int head, int row,
+                                        int column = 0) {
+  return {static_cast<T*>(tensor.data) + tensor.offset(span, head, row) + column, tensor.row_stride,
+          span.length - row, kColumns - column};
+}
+
+/// Where the 16 rows of dQ from `row` on, and its columns from `column` on, are added up.
+WARPLOOM_INLINE float* query_grad_sums(const BackwardBuffers& buffers, const Tile& tile, int head,
+                                       int row, int column = 0) {
+  return buffers.query_grad_sums + buffers.padded.index(tile, head, row) * kHeadSize +
+         column * kFragmentRows;
+}
+
+WARPLOOM_INLINE int ticket_count(const Schedule& schedule) {
+  if (!kRagged) return schedule.tickets;
+  return *schedule.listed_count * schedule.heads.value() * schedule.splits.value();
+}
+
+/// A persistent block's first ticket is its index.
+WARPLOOM_INLINE int next_ticket(const Schedule& schedule, int ticket) {
+  return gridDim.x + (schedule.counter != nullptr ? atomicAdd(schedule.counter, 1) : ticket);
+}
+
+template <Side kSide, int kTileRows>
+WARPLOOM_INLINE Work work_for(int ticket, const Schedule& schedule, const AttentionParts& parts) {
+  if constexpr (kRagged) {
+    const auto [unsplit, split] = schedule.splits.divide(ticket);
+    const auto [entry, head] = schedule.heads.divide(unsplit);
+    return {schedule.listed[entry], head, split};
+  } else {
+    const int section = min(schedule.section_tickets.divide(ticket).quotient, schedule.last_section);
+    const Divisor& lanes =
+        section == schedule.last_section ? schedule.last_section_lanes : schedule.section_lanes;
+    const auto [rank, lane_in_section] =
+        lanes.divide(ticket - section * schedule.section_tickets.value());
+    const int lane = section * schedule.section_lanes.value() + lane_in_section;
+    const auto [unsplit, split] = schedule.splits.divide(lane);
+    const auto [sequence, head] = schedule.heads.divide(unsplit);
+    // Under a causal mask the last queries and the first keys have the longest walks.
+    const int tile = kSide == Side::kQueries ? schedule.tiles - 1 - rank : rank;
+    const Span queries{parts.queries.shared_batch ? 0 : sequence, 0, parts.queries.rows};
+    const Span keys{parts.keys.shared_batch ? 0 : sequence, 0, parts.keys.rows};
+    return {{sequence, tile * kTileRows, queries, keys, sequence * schedule.granules_per_sequence},
+            head,
+            split};
+  }
+}
+
+}  // namespace warploom

@@ -1,0 +1,109 @@
+#pragma once
+
+#include "cuda/kernels/attention/dropout.cuh"
+
+namespace warploom {
+
+/// The end of a softmax, for a thread's two rows.
+struct SoftmaxTotals {
+  float output_scale[2];
+  float lse[2], lse_residual[2];
+
+  /// `row` is the fragment's first, inside the sequence.
+  WARPLOOM_INLINE void store(const ForwardOutputs& to, const AttentionParts& parts,
+                             const Work& work, int row) const {
+    // The lanes of a quad hold the same totals, so each stores one of the four.
+    const bool far = lane() % 2 != 0, residual = lane() / 2 % 2 != 0;
+    float* rows = residual ? to.lse_residual : to.lse;
+    const float near_value = residual ? lse_residual[0] : lse[0];
+    const float far_value = residual ? lse_residual[1] : lse[1];
+    row += lane_row() + (far ? 8 : 0);
+    if (rows != nullptr && row < work.queries.length) {
+      rows[parts.lse_origin(work.queries, work.head) + row] = far ? far_value : near_value;
+    }
+  }
+};
+
+/// The running softmax of a thread's two rows.
+///
+/// Any number near a row's maximum serves to keep exponentials in range, so `maximum_` moves only
+/// when a score passes it by kSlack. Most tiles then need no shuffle, and no rescaling of the output.
+class Softmax {
+  static constexpr float kSlack = 8;  // In exponents of two: weights stay far below fp16's 65504.
+
+ public:
+  /// Turns scores into weights. Products of earlier weights must then pass through rescale().
+  template <int kColumns>
+  WARPLOOM_INLINE void absorb(Fragment<kColumns>& scores, const AttentionParts& parts) {
+    const float unit = score_unit(parts);
+    float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < scores.kSize; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
+    const float top[2] = {fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])};
+
+    moved_ = any_lane(fmaxf(top[0] - maximum_[0], top[1] - maximum_[1]) * unit > kSlack || large_);
+    if (moved_) {
+      move_maximum(top, unit);
+      if (large_) scores.transform([&](float score, int i) { return score - origin(half_of(i)); });
+    }
+    scores.transform([&](float score, int i) {
+      const float weight = fast_exp2(fmaf(score, unit, -shift_[half_of(i)]));
+      sum_[half_of(i)] += weight;
+      return weight;
+    });
+  }
+
+  template <int kColumns>
+  WARPLOOM_INLINE void rescale(Fragment<kColumns>& output) const {
+    if (moved_) output.scale_rows(correction_);
+  }
+
+  WARPLOOM_INLINE SoftmaxTotals finish(const AttentionParts& parts, int head) const {
+    SoftmaxTotals totals;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float sum = lane_sum<kQuad>(sum_[half]), share = 1;
+      // The true maximum is top * scale: the product is left to multiply-adds, which keep it whole.
+      float top = origin(half), scale = score_scale(parts);
+      if (parts.sinks != nullptr) {
+        const float sink = parts.sinks[head], lead = fmaf(top, -scale, sink);
+        if (sum == 0 ? sink != -infinity() : lead > 0) {
+          share = sum == 0 ? 0 : fast_exp(-lead);
+          sum = sum * share + 1, top = sink, scale = 1;
+        } else {
+          sum += fast_exp(lead);
+        }
+      }
+      const float log_sum = fast_log(sum), lse = fmaf(top, scale, log_sum);
+      totals.output_scale[half] = sum == 0 ? 0 : share * keep_scale(parts) * fast_reciprocal(sum);
+      totals.lse[half] = lse;
+      totals.lse_residual[half] = sum == 0 ? 0 : fmaf(top, scale, -lse) + log_sum;
+    }
+    return totals;
+  }
+
+ private:
+  /// The maximum, but never minus infinity, which would meet itself in a subtraction.
+  WARPLOOM_INLINE float origin(int half) const {
+    return maximum_[half] == -infinity() ? 0 : maximum_[half];
+  }
+
+  WARPLOOM_INLINE void move_maximum(const float (&top)[2], float unit) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float before = maximum_[half];
+      maximum_[half] = fmaxf(before, lane_max<kQuad>(top[half]));
+      correction_[half] = fast_exp2((before - origin(half)) * unit);
+      sum_[half] *= correction_[half];
+      shift_[half] = origin(half) * unit;
+    }
+    large_ = kFloat32 || any_lane(fmaxf(fabsf(shift_[0]), fabsf(shift_[1])) > kLargeExponent);
+    if (large_) shift_[0] = shift_[1] = 0;
+  }
+
+  float maximum_[2] = {-infinity(), -infinity()};
+  float shift_[2] = {0, 0}, sum_[2] = {0, 0}, correction_[2] = {1, 1};
+  bool moved_ = false, large_ = false;
+};
+
+}  // namespace warploom

@@ -1,0 +1,28 @@
+#pragma once
+
+// The host specialises every attention kernel by the constants of cuda/attention/kernel.h. This file
+// draws their consequences.
+
+#include "cuda/kernels/attention/params.h"
+#include "cuda/kernels/ptx/element.cuh"
+#include "cuda/kernels/ptx/math.cuh"
+
+namespace warploom {
+
+using Element = TypeOf<kDType>;
+
+constexpr bool kFloat32 = kSame<Element, float>;
+
+/// What turns a kernel's scores into true ones. Plain scores stay unscaled, so that the scale can
+/// ride on the exponential's multiply-add.
+WARPLOOM_INLINE float score_scale(const AttentionParts& parts) {
+  return kPlainScores ? parts.scale : 1.0f;
+}
+/// What turns them into exponents of two.
+WARPLOOM_INLINE float score_unit(const AttentionParts& parts) { return score_scale(parts) * kLog2E; }
+
+/// Up to this exponent, score * unit - maximum * unit is exact enough as one multiply-add. Past it,
+/// the maximum is subtracted first.
+constexpr float kLargeExponent = kFloat32 ? 0 : 1024;
+
+}  // namespace warploom

@@ -1,0 +1,122 @@
+#pragma once
+
+#include "cuda/kernels/attention/schedule.cuh"
+
+namespace warploom {
+
+WARPLOOM_INLINE Visibility visibility_of(const AttentionParts& parts, const Work& work) {
+  Band band = parts.band;
+  if (!kChunked) band.chunk = 0;
+  // Lengths that the compiler can find among the parameters cost no registers.
+  return {band, kRagged ? work.queries.length : parts.queries.rows,
+          kRagged ? work.keys.length : parts.keys.rows};
+}
+
+/// One tile of scores: the block's own tile against one tile of the other side.
+struct alignas(16) Step {
+  static constexpr int kMasked = 1;  ///< Some of its pairs are hidden.
+  static constexpr int kBlank = 2;   ///< All are. It is there so that no walk is empty.
+  static constexpr int kLast = 4;    ///< Of its work. Walk leaves this to its caller.
+
+  int first;  ///< On the other side, counted inside the sequence.
+  int flags;
+  int head;  ///< The query head.
+  int pattern_bits;
+  DropoutStream dropout;
+  float alibi;
+
+  WARPLOOM_INLINE bool is(int flag) const { return (flags & flag) != 0; }
+};
+
+/// The steps of one query head, for a tile of kOwnRows on side kSide against tiles of kStepRows.
+/// Tiles that the mask hides are left out.
+template <Side kSide, int kOwnRows, int kStepRows>
+class Walk {
+  static_assert(!kPatterned || (kPatternBlock % kOwnRows == 0 && kPatternBlock % kStepRows == 0));
+  static constexpr int kStepsPerBlock = kPatterned ? kPatternBlock / kStepRows : 1;
+
+ public:
+  WARPLOOM_INLINE Walk(const AttentionParts& parts, const Work& work, int head) : parts_(parts) {
+    const Visibility visibility = visibility_of(parts, work);
+    const Interval own{work.first, min(work.first + kOwnRows, visibility.length(kSide))};
+    const Interval met = own.size() > 0 ? visibility.met_by_any(kSide, own) : Interval{0, 0};
+    steps_ = met.size() > 0 ? steps_over(met, own, head) : Interval{0, 0};
+    clear_ = visibility.met_by_all(kSide, own);
+    // Queries past the end are never stored, but keys past the end would reach dQ.
+    if (kSide == Side::kKeys && own.size() < kOwnRows) clear_ = {0, 0};
+    end_ = met.end;
+
+    common_.head = head;
+    if (kDropout) common_.dropout = DropoutStream(*parts.seed, work.sequence, head);
+    if (kAlibi) common_.alibi = parts.alibi[i64{work.sequence} * parts.alibi_stride + head];
+  }
+
+  /// Keeps only one of `shares` nearly equal runs of steps.
+  WARPLOOM_INLINE void keep_share(int share, const Divisor& shares) {
+    const auto [each, extra] = shares.divide(steps_.size());
+    steps_.begin += share * each + min(share, extra);
+    steps_.end = steps_.begin + each + (share < extra ? 1 : 0);
+  }
+
+  WARPLOOM_INLINE int size() const { return max(steps_.end - steps_.begin, 1); }
+
+  /// Steps ascend with the index.
+  WARPLOOM_INLINE Step operator[](int index) const {
+    Step step = common_;
+    const int place = steps_.begin + index;
+    bool blank = place >= steps_.end;
+    step.first = place * kStepRows;
+    step.pattern_bits = PatternBlock::kFull;
+    if (kPatterned && !blank) {
+      const PatternBlock block = parts_.pattern.block(kSide, place / kStepsPerBlock);
+      step.first = block.place * kPatternBlock + place % kStepsPerBlock * kStepRows;
+      step.pattern_bits = block.bits;
+      blank = step.first >= end_;
+    }
+    const bool clear = clear_.covers({step.first, step.first + kStepRows}) &&
+                       step.pattern_bits == PatternBlock::kFull;
+    step.flags = blank ? Step::kMasked | Step::kBlank : clear ? 0 : Step::kMasked;
+    if (blank) step.first = 0;
+    return step;
+  }
+
+ private:
+  WARPLOOM_INLINE Interval steps_over(Interval met, Interval own, int head) const {
+    if (!kPatterned) return {met.begin / kStepRows, ceil_div(met.end, kStepRows)};
+    const auto first_of = [&](int entry) {
+      return parts_.pattern.block(kSide, entry).place * kPatternBlock;
+    };
+    Interval entries = parts_.pattern.entries(kSide, head, own.begin / kPatternBlock);
+    while (entries.size() > 0 && first_of(entries.end - 1) >= met.end) --entries.end;
+    while (entries.size() > 0 && first_of(entries.begin) + kPatternBlock <= met.begin) {
+      ++entries.begin;
+    }
+    return {entries.begin * kStepsPerBlock, entries.end * kStepsPerBlock};
+  }
+
+  const AttentionParts& parts_;
+  Interval steps_;  ///< In tiles of the other side; with a pattern, in parts of its entries.
+  Interval clear_;  ///< What every row of the tile sees.
+  int end_;
+  Step common_{};
+};
+
+/// Where a warp's fragment of scores lies. Its rows run along kSide.
+template <Side kSide>
+struct ScorePlace {
+  const AttentionParts& parts;
+  const Work& work;
+  const Step& step;
+  int row_offset;         ///< Of the fragment in the block's own tile: a multiple of 16.
+  int column_offset = 0;  ///< Of the fragment in the step's tile: a multiple of 16.
+
+  WARPLOOM_INLINE Visibility visibility() const { return visibility_of(parts, work); }
+  WARPLOOM_INLINE int first_column() const { return step.first + column_offset; }
+  /// Of this thread's element i, counted inside the sequence.
+  WARPLOOM_INLINE int row(int i) const { return work.first + row_offset + lane_row() + row_of(i); }
+  WARPLOOM_INLINE int column(int i) const { return first_column() + lane_column() + column_of(i); }
+  WARPLOOM_INLINE int query(int i) const { return kSide == Side::kQueries ? row(i) : column(i); }
+  WARPLOOM_INLINE int key(int i) const { return kSide == Side::kQueries ? column(i) : row(i); }
+};
+
+}  // namespace warploom

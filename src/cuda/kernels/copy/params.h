@@ -1,0 +1,34 @@
+#pragma once
+
+#include "core/portable/sequences.h"
+
+namespace warploom {
+
+constexpr int kCopyAxes = 4;
+constexpr int kCopyRun = 8;  ///< Neighbours along the last axis that one thread copies.
+
+struct StridedTensor {
+  void* data = nullptr;
+  i64 shape[kCopyAxes] = {}, strides[kCopyAxes] = {};
+};
+
+struct CopyParams {
+  StridedTensor to, from;
+  int terms;
+  i64 term_stride;
+};
+
+struct FillOutsideParams {
+  static constexpr int kMaxTensors = 3;
+  static constexpr int kRowsPerBlock = 64;
+
+  /// [batch, rows, heads, words], in 32-bit words.
+  StridedTensor tensors[kMaxTensors];
+  u32 values[kMaxTensors];
+  int tensor_count;
+  SpanTable spans;
+  int sequences;
+  bool everywhere;
+};
+
+}  // namespace warploom

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "cuda/kernels/tile/fragment.cuh"
+
+namespace warploom {
+
+/// The corner of a matrix in global memory from which a fragment is stored. Rows start on 16 bytes.
+template <class T>
+struct GlobalRows {
+  T* data;
+  i64 stride;
+  int rows, columns;  ///< How many exist from the corner on; `columns` is a multiple of 8.
+
+  WARPLOOM_INLINE T* at(int row, int column) const { return data + row * stride + column; }
+  WARPLOOM_INLINE bool holds(int row, int column) const { return row < rows && column < columns; }
+};
+
+/// Transposes a 4 x 4 matrix of which each lane of a quad holds a row.
+WARPLOOM_INLINE void transpose_quad(u32 (&words)[kQuad]) {
+#pragma unroll
+  for (int distance = 1; distance < kQuad; distance *= 2) {
+    const bool upper = (lane() & distance) != 0;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      if ((i & distance) != 0) continue;
+      u32 &low = words[i], &high = words[i + distance];
+      const u32 received = __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+      low = upper ? received : low;
+      high = upper ? high : received;
+    }
+  }
+}
+
+template <int kColumns>
+WARPLOOM_INLINE void store(const GlobalRows<float>& to, const Fragment<kColumns>& from) {
+#pragma unroll
+  for (int i = 0; i < from.kSize; i += 2) {
+    const int row = lane_row() + row_of(i);
+    if (to.holds(row, column_of(i))) {
+      *reinterpret_cast<float2*>(to.at(row, lane_column() + column_of(i))) = {from[i], from[i + 1]};
+    }
+  }
+}
+
+/// Quads trade pairs so that each lane writes 16 bytes: 4-byte stores would fill half a sector.
+template <class T, int kColumns>
+WARPLOOM_INLINE void store(const GlobalRows<T>& to, const Fragment<kColumns>& from) {
+  const auto packed = rounded<T>(from);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = lane_row() + half * 8;
+#pragma unroll
+    for (int first = 0; first < kColumns; first += 8 * kQuad) {
+      u32 words[kQuad] = {};
+#pragma unroll
+      for (int i = 0; i < kQuad && first + 8 * i < kColumns; ++i) {
+        words[i] = packed.pairs[first / 4 + 2 * i + half];
+      }
+      transpose_quad(words);
+      const int column = first + lane() % kQuad * 8;
+      if (column < kColumns && to.holds(row, column)) {
+        *reinterpret_cast<uint4*>(to.at(row, column)) = {words[0], words[1], words[2], words[3]};
+      }
+    }
+  }
+}
+
+}  // namespace warploom
