@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
+#include "warploom/export.h"
 #include "warploom/tensor.h"
 
 namespace warploom {
@@ -20,6 +22,27 @@ struct PatternView {
   std::int64_t queries = 0, keys = 0;
 
   explicit operator bool() const { return static_cast<bool>(offsets); }
+};
+
+/// A compiled pattern, in host memory. For a GPU, copy the three tensors of its view there.
+class WARPLOOM_API Pattern {
+ public:
+  /// `mask` is bool [queries, keys] or [heads, queries, keys] on the CPU, and true where visible.
+  static Pattern from_mask(const TensorView& mask);
+  /// Like a mask, but each entry stands for `block_size` queries by `block_size` keys.
+  static Pattern from_layout(const TensorView& layout, std::int64_t block_size);
+
+  /// Valid while this pattern lives.
+  PatternView view() const;
+
+ private:
+  class Compiler;
+
+  Pattern() = default;
+
+  std::vector<std::int32_t> offsets_, blocks_;
+  std::vector<std::uint32_t> bits_;
+  std::int64_t heads_ = 0, queries_ = 0, keys_ = 0;
 };
 
 }  // namespace warploom

@@ -1,7 +1,9 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
+from warploom import patterns
 from warploom._backends import use_backend
 from warploom._native import library as _library
+from warploom._pattern import Pattern
 from warploom._stack import get_stack_strides, stack_or_none, unbind
 from warploom.ops.attention.api import attention
 from warploom.ops.attention.explain import Explanation, backends, explain
@@ -13,11 +15,13 @@ __version__ = str(_library.version())
 __all__ = [
     "Explanation",
     "Mask",
+    "Pattern",
     "Sequences",
     "attention",
     "backends",
     "explain",
     "get_stack_strides",
+    "patterns",
     "scaled_dot_product_attention",
     "stack_or_none",
     "unbind",

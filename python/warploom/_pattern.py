@@ -1,0 +1,76 @@
+"""Boolean patterns, compiled once and reused."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom import _native
+
+_PICKLE_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Pattern:
+    """Any set of visible (query, key) pairs, for `Mask(pattern=...)`.
+
+    It is stored as the 128 x 128 blocks that hold a visible pair, and attention visits only those.
+    Queries and keys count from the start of each sequence; those past its edge are hidden.
+    """
+
+    offsets: Tensor
+    blocks: Tensor
+    bits: Tensor
+    queries: int
+    keys: int
+
+    @staticmethod
+    def from_mask(mask: Tensor) -> "Pattern":
+        """Compiles bool [queries, keys] or [heads, queries, keys], True where visible.
+
+        The pattern lies on the mask's device, but is compiled on the CPU.
+        """
+        if mask.dtype != torch.bool:
+            raise ValueError(f"Pattern.from_mask: mask is {mask.dtype}, but needs bool")
+        return _compile("pattern_from_mask", mask)
+
+    @staticmethod
+    def from_layout(layout: Tensor, block_size: int) -> "Pattern":
+        """Like `from_mask`, but each nonzero entry is `block_size` queries by `block_size` keys."""
+        return _compile("pattern_from_layout", layout.bool(), block_size)
+
+    def to(self, device: torch.device | str | int) -> "Pattern":
+        """The same pattern on `device`."""
+        target = torch.device(device)
+        offsets, blocks, bits = (x.to(target) for x in (self.offsets, self.blocks, self.bits))
+        return Pattern(offsets, blocks, bits, self.queries, self.keys)
+
+    def __repr__(self) -> str:
+        return (
+            f"Pattern(heads={self.offsets.shape[1]}, queries={self.queries}, keys={self.keys}, "
+            f"blocks={self.blocks.shape[1]}, device={self.offsets.device})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _PICKLE_VERSION, **vars(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") != _PICKLE_VERSION:
+            raise ValueError(
+                f"Pattern: the saved form has version {state.get('version')}, "
+                f"but this warploom reads version {_PICKLE_VERSION}"
+            )
+        vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
+
+
+def _compile(function: str, cells: Tensor, *arguments: int) -> Pattern:
+    if torch.compiler.is_compiling():
+        raise RuntimeError("Pattern: build it outside torch.compile, and pass it in")
+    *tables, queries, keys = getattr(_native.library, function)(cells.cpu(), *arguments)
+    # The copies belong to PyTorch, so they can be resized, shared and pinned like any tensor.
+    offsets, blocks, bits = (torch.from_dlpack(x).to(cells.device, copy=True) for x in tables)
+    return Pattern(offsets, blocks, bits, queries, keys)
+
+
+torch.serialization.add_safe_globals([Pattern])

@@ -1,0 +1,168 @@
+"""Generators of boolean masks, to be combined with `&` and `|` and compiled by `Pattern`.
+
+`sizes` are the sides of a grid of any rank, whose cells are the tokens in row-major order. A mask
+is [tokens, tokens], and True where a query sees a key. Tensors are made on the default device.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+__all__ = [
+    "alibi",
+    "axial",
+    "block_sparsify_tensor",
+    "dilated",
+    "distances",
+    "gaussian",
+    "global_tokens",
+    "layout_to_pattern",
+    "local",
+    "pattern_to_layout",
+    "random",
+    "sample",
+    "swin",
+]
+
+
+def _require_positive(function: str, **values: float) -> None:
+    for name, value in values.items():
+        if not value > 0:
+            raise ValueError(f"{function}: {name} is {value}, but needs to be above 0")
+
+
+def _coordinates(function: str, sizes: Sequence[int]) -> Tensor:
+    """int64 [tokens, axes]."""
+    if not sizes or min(sizes) < 1:
+        raise ValueError(f"{function}: sizes are {tuple(sizes)}, but need to be positive sides")
+    return torch.cartesian_prod(*map(torch.arange, sizes)).view(-1, len(sizes))
+
+
+def _same_group(function: str, sizes: Sequence[int], group: Callable[[Tensor], Tensor]) -> Tensor:
+    """True where two cells fall in the same group along every axis."""
+    groups = group(_coordinates(function, sizes))
+    return functools.reduce(Tensor.logical_and_, (g[:, None] == g for g in groups.unbind(1)))
+
+
+def distances(*sizes: int, p: float = 2.0, weights: Sequence[float] | None = None) -> Tensor:
+    """float32 p-norms between cells, after each axis is stretched by its weight."""
+    cells = _coordinates("distances", sizes).float()
+    if weights is not None:
+        if len(weights) != len(sizes):
+            raise ValueError(f"distances: got {len(weights)} weights for {len(sizes)} axes")
+        cells = cells * cells.new_tensor(weights)
+    # The matrix-product shortcut cancels large squares, and blurs the edge of a neighbourhood.
+    return torch.cdist(cells, cells, p=p, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def local(*sizes: int, distance: float, p: float = 2.0) -> Tensor:
+    """Each cell sees those nearer than `distance` in the p-norm."""
+    return distances(*sizes, p=p) < distance
+
+
+def gaussian(*sizes: int, sigma: float = 1.0) -> Tensor:
+    """float32 weights exp(-distance^2 / (2 sigma^2)), for `sample`."""
+    _require_positive("gaussian", sigma=sigma)
+    return distances(*sizes).square_().mul_(-0.5 / sigma**2).exp_()
+
+
+def axial(*sizes: int) -> Tensor:
+    """Each cell sees those that differ from it along at most one axis."""
+    return distances(*sizes, p=0) <= 1
+
+
+def dilated(*sizes: int, step: int) -> Tensor:
+    """Each cell sees those a multiple of `step` away along every axis."""
+    _require_positive("dilated", step=step)
+    return _same_group("dilated", sizes, lambda cells: cells % step)
+
+
+def swin(*sizes: int, window: int, shift: int = 0) -> Tensor:
+    """Each cell sees its own window. Windows start at `shift` on every axis, and do not wrap."""
+    _require_positive("swin", window=window)
+    return _same_group("swin", sizes, lambda cells: (cells - shift) // window)
+
+
+def alibi(heads: int, queries: int, keys: int, *, threshold: float) -> Tensor:
+    """[heads, queries, keys]: True where ALiBi's penalty, slope * |i - j|, is below `threshold`."""
+    _require_positive("alibi", heads=heads)
+    # The slopes of Press and others (2022). Heads past a power of two fall between the others.
+    whole = 2 ** math.floor(math.log2(heads))
+    steps = torch.cat([torch.arange(whole) + 1.0, torch.arange(heads - whole) + 0.5])
+    slopes = torch.exp2(-8 / whole * steps)
+    gaps = (torch.arange(queries)[:, None] - torch.arange(keys)).abs()
+    return torch.stack([slope * gaps < threshold for slope in slopes])
+
+
+def global_tokens(is_global: Tensor) -> Tensor:
+    """The tokens marked in bool [tokens] see, and are seen by, all."""
+    if is_global.ndim != 1 or is_global.dtype != torch.bool:
+        raise ValueError(
+            f"global_tokens: is_global is {is_global.dtype} {list(is_global.shape)}, "
+            "but needs to be bool [tokens]"
+        )
+    return is_global[:, None] | is_global
+
+
+def random(tokens: int, *, sparsity: float) -> Tensor:
+    """Hides each pair with probability `sparsity`."""
+    if not 0 <= sparsity <= 1:
+        raise ValueError(f"random: sparsity is {sparsity}, but needs to be from 0 to 1")
+    return torch.rand(tokens, tokens) >= sparsity
+
+
+def sample(weights: Tensor, count: int) -> Tensor:
+    """A mask of `count` pairs, drawn without replacement in proportion to `weights`."""
+    if not bool((weights >= 0).all()):
+        raise ValueError("sample: weights need to be 0 or more")
+    possible = int(weights.count_nonzero())
+    if not 0 <= count <= possible:
+        raise ValueError(f"sample: count is {count}, but {possible} weights are above 0")
+    # A race of exponential clocks, since torch.multinomial stops at 2^24 pairs.
+    speeds = weights.flatten().double()
+    speeds = speeds.log() - torch.empty_like(speeds).exponential_().log()
+    mask = torch.zeros_like(speeds, dtype=torch.bool)
+    mask[speeds.topk(count, sorted=False).indices] = True
+    return mask.view(weights.shape)
+
+
+def _blocks(function: str, x: Tensor, block_size: int) -> Tensor:
+    """A view [..., block rows, block columns, block_size, block_size]."""
+    _require_positive(function, block_size=block_size)
+    if x.ndim < 2 or x.shape[-2] % block_size or x.shape[-1] % block_size:
+        raise ValueError(
+            f"{function}: got shape {list(x.shape)}, but needs two last sizes that are "
+            f"multiples of block_size, {block_size}"
+        )
+    rows, columns = x.shape[-2] // block_size, x.shape[-1] // block_size
+    split = x.view(*x.shape[:-2], rows, block_size, columns, block_size)
+    return split.transpose(-3, -2)
+
+
+def pattern_to_layout(mask: Tensor, block_size: int) -> Tensor:
+    """One bool for each block of the last two axes: whether it holds a visible pair."""
+    return _blocks("pattern_to_layout", mask, block_size).bool().any(dim=(-2, -1))
+
+
+def layout_to_pattern(layout: Tensor, block_size: int) -> Tensor:
+    """Repeats each entry of the last two axes over its block."""
+    _require_positive("layout_to_pattern", block_size=block_size)
+    return layout.repeat_interleave(block_size, -2).repeat_interleave(block_size, -1)
+
+
+def block_sparsify_tensor(x: Tensor, layout: Tensor, block_size: int) -> Tensor:
+    """The blocks of x [batch, heads, rows, columns] that `layout` [heads, ., .] marks.
+
+    Returns [batch, blocks, block_size, block_size], in the layout's row-major order.
+    """
+    blocks = _blocks("block_sparsify_tensor", x, block_size)
+    if x.ndim != 4 or layout.shape != blocks.shape[1:4]:
+        raise ValueError(
+            f"block_sparsify_tensor: x is {list(x.shape)} and layout {list(layout.shape)}, but "
+            "they need to be [batch, heads, rows, columns] and [heads, rows / block_size, "
+            "columns / block_size]"
+        )
+    return blocks[:, layout.to(x.device, torch.bool)]
