@@ -74,6 +74,7 @@ void list_tiles(Queue& queue, const AttentionProblem& problem, const ScheduleReq
   params.tile_rows = request.tile_rows;
   params.capacity = as_count(most_tiles(problem, request.side, request.tile_rows));
   params.granule_rows = request.granule_rows;
+  params.in_order = request.in_order;
   if (request.granule_rows != 0) {
     params.granule_capacity = as_count(most_tiles(problem, Side::kQueries, request.granule_rows));
   }

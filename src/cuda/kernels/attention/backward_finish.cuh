@@ -1,6 +1,7 @@
 // The pass after a backward that added up dQ in float32. A warp scales, rounds and stores 16 rows.
 
 #include "cuda/kernels/attention/schedule.cuh"
+#include "cuda/kernels/ptx/atomic.cuh"
 #include "cuda/kernels/ptx/launch.cuh"
 
 namespace warploom {
@@ -19,12 +20,11 @@ extern "C" __global__ void __launch_bounds__(kGranuleRows / kFragmentRows * kWar
 
 #pragma unroll
   for (int column = 0; column < kHeadSize; column += kColumnsAtOnce) {
-    const auto* sums = reinterpret_cast<const float4*>(
-        query_grad_sums(params.buffers, work, work.head, row, column));
+    const float* sums = query_grad_sums(params.buffers, work, work.head, row, column);
     Fragment<kColumnsAtOnce> grad{};
 #pragma unroll
     for (int i = 0; i < grad.kSize && column + column_of(i) < kHeadSize; i += 4) {
-      const float4 four = __ldcs(sums + i / 4 * kWarpSize + lane());
+      const float4 four = load_warp_sums(sums + i * kWarpSize);
       grad[i] = four.x, grad[i + 1] = four.y, grad[i + 2] = four.z, grad[i + 3] = four.w;
     }
     grad.scale(params.parts.scale);

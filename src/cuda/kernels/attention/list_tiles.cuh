@@ -35,9 +35,9 @@ WARPLOOM_INLINE i64 claim_in_order(i64& total, int value) {
   return before;
 }
 
-/// Calls visit(the sequence's first tile, its count of tiles, its bucket) in every thread, for each
-/// sequence once; threads without a sequence get no tiles. So do sequences that overflow the
-/// buffers, which only overlapping ones can.
+/// Calls visit(the sequence's first tile, its count of tiles, its bucket, the count of earlier
+/// sequences' tiles) in every thread, for each sequence once; threads without a sequence get no
+/// tiles. So do sequences that overflow the buffers, which only overlapping ones can.
 template <class Visit>
 WARPLOOM_INLINE void for_each_sequence(const TileListParams& params, Visit visit) {
   const AttentionParts& parts = params.parts;
@@ -57,9 +57,10 @@ WARPLOOM_INLINE void for_each_sequence(const TileListParams& params, Visit visit
       if (granule + granules > params.granule_capacity) tiles = 0;
       tile.granule = static_cast<int>(granule);
     }
-    if (claim_in_order(tiles_used, tiles) + tiles > params.capacity) tiles = 0;
+    const i64 earlier = claim_in_order(tiles_used, tiles);
+    if (earlier + tiles > params.capacity) tiles = 0;
     const int magnitude = (__float_as_int(walked + 1.0f) - __float_as_int(1.0f)) >> 21;
-    visit(tile, tiles, kBuckets - 1 - magnitude);
+    visit(tile, tiles, kBuckets - 1 - magnitude, earlier);
   }
 }
 
@@ -71,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   let_next_kernel_start();
   __syncthreads();
 
-  for_each_sequence(params, [&](const Tile&, int tiles, int bucket) {
+  for_each_sequence(params, [&](const Tile&, int tiles, int bucket, i64) {
     if (tiles != 0) atomicAdd(&cursors[bucket], tiles);
   });
   __syncthreads();
@@ -82,8 +83,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) *params.listed_count = static_cast<int>(count), *params.counter = 0;
   __syncthreads();
 
-  for_each_sequence(params, [&](Tile tile, int tiles, int bucket) {
-    Tile* to = params.listed + (tiles != 0 ? atomicAdd(&cursors[bucket], tiles) : 0);
+  for_each_sequence(params, [&](Tile tile, int tiles, int bucket, i64 earlier) {
+    if (tiles == 0) return;
+    Tile* to = params.listed + (params.in_order ? earlier : atomicAdd(&cursors[bucket], tiles));
     for (int rank = 0; rank < tiles; ++rank) {
       tile.first = (params.side == Side::kQueries ? tiles - 1 - rank : rank) * params.tile_rows;
       to[rank] = tile;

@@ -49,6 +49,7 @@ struct TileListParams {
   Side side;
   int tile_rows, capacity;
   int granule_rows, granule_capacity;  ///< With no granule rows, tiles get no granule.
+  bool in_order;
   Tile* listed;
   int *listed_count, *counter;
 };

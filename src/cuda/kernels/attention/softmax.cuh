@@ -35,6 +35,13 @@ class Softmax {
   /// Turns scores into weights. Products of earlier weights must then pass through rescale().
   template <int kColumns>
   WARPLOOM_INLINE void absorb(Fragment<kColumns>& scores, const AttentionParts& parts) {
+    follow_maximum(scores, parts);
+    exponentiate(scores, parts);
+  }
+
+  /// The two halves of absorb(). The second has no branch, so it can interleave with a product.
+  template <int kColumns>
+  WARPLOOM_INLINE void follow_maximum(Fragment<kColumns>& scores, const AttentionParts& parts) {
     const float unit = score_unit(parts);
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
@@ -46,6 +53,10 @@ class Softmax {
       move_maximum(top, unit);
       if (large_) scores.transform([&](float score, int i) { return score - origin(half_of(i)); });
     }
+  }
+  template <int kColumns>
+  WARPLOOM_INLINE void exponentiate(Fragment<kColumns>& scores, const AttentionParts& parts) {
+    const float unit = score_unit(parts);
     scores.transform([&](float score, int i) {
       const float weight = fast_exp2(fmaf(score, unit, -shift_[half_of(i)]));
       sum_[half_of(i)] += weight;

@@ -36,10 +36,14 @@ class Walk {
   static constexpr int kStepsPerBlock = kPatterned ? kPatternBlock / kStepRows : 1;
 
  public:
-  WARPLOOM_INLINE Walk(const AttentionParts& parts, const Work& work, int head) : parts_(parts) {
+  /// Of the other side, only tiles that meet `within` are visited.
+  WARPLOOM_INLINE Walk(const AttentionParts& parts, const Work& work, int head,
+                       const Interval* within = nullptr)
+      : parts_(&parts) {
     const Visibility visibility = visibility_of(parts, work);
     const Interval own{work.first, min(work.first + kOwnRows, visibility.length(kSide))};
-    const Interval met = own.size() > 0 ? visibility.met_by_any(kSide, own) : Interval{0, 0};
+    Interval met = own.size() > 0 ? visibility.met_by_any(kSide, own) : Interval{0, 0};
+    if (within != nullptr) met = {max(met.begin, within->begin), min(met.end, within->end)};
     steps_ = met.size() > 0 ? steps_over(met, own, head) : Interval{0, 0};
     clear_ = visibility.met_by_all(kSide, own);
     // Queries past the end are never stored, but keys past the end would reach dQ.
@@ -68,7 +72,7 @@ class Walk {
     step.first = place * kStepRows;
     step.pattern_bits = PatternBlock::kFull;
     if (kPatterned && !blank) {
-      const PatternBlock block = parts_.pattern.block(kSide, place / kStepsPerBlock);
+      const PatternBlock block = parts_->pattern.block(kSide, place / kStepsPerBlock);
       step.first = block.place * kPatternBlock + place % kStepsPerBlock * kStepRows;
       step.pattern_bits = block.bits;
       blank = step.first >= end_;
@@ -84,9 +88,9 @@ class Walk {
   WARPLOOM_INLINE Interval steps_over(Interval met, Interval own, int head) const {
     if (!kPatterned) return {met.begin / kStepRows, ceil_div(met.end, kStepRows)};
     const auto first_of = [&](int entry) {
-      return parts_.pattern.block(kSide, entry).place * kPatternBlock;
+      return parts_->pattern.block(kSide, entry).place * kPatternBlock;
     };
-    Interval entries = parts_.pattern.entries(kSide, head, own.begin / kPatternBlock);
+    Interval entries = parts_->pattern.entries(kSide, head, own.begin / kPatternBlock);
     while (entries.size() > 0 && first_of(entries.end - 1) >= met.end) --entries.end;
     while (entries.size() > 0 && first_of(entries.begin) + kPatternBlock <= met.begin) {
       ++entries.begin;
@@ -94,7 +98,7 @@ class Walk {
     return {entries.begin * kStepsPerBlock, entries.end * kStepsPerBlock};
   }
 
-  const AttentionParts& parts_;
+  const AttentionParts* parts_;
   Interval steps_;  ///< In tiles of the other side; with a pattern, in parts of its entries.
   Interval clear_;  ///< What every row of the tile sees.
   int end_;
