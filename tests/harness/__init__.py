@@ -1,0 +1,10 @@
+"""What the tests share.
+
+cases      a Case describes a call in a few words, and builds its poisoned Inputs
+oracle     attention in plain maths, in any dtype; `dropout` has its random bits
+compare    the error rule
+strides    ways to lay a tensor in memory
+poison     NaN in new outputs and scratch, and guards around outputs
+run        wl.attention against the oracle: `check` and `check_all`
+devices    the back ends of this host, and a GPU that hangs or faults
+"""
