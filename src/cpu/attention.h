@@ -10,7 +10,8 @@ void attention_forward(const AttentionProblem& problem, const AttentionResult& r
 void attention_backward(const AttentionProblem& problem, const AttentionResult& result,
                         const AttentionGradients& gradients, const Context& context);
 
-Explanation explain_attention_forward(const AttentionProblem& problem, const Context& context);
+Explanation explain_attention_forward(const AttentionProblem& problem,
+                                      const AttentionResult& result, const Context& context);
 Explanation explain_attention_backward(const AttentionProblem& problem,
                                        const AttentionGradients& gradients, const Context& context);
 

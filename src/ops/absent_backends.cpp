@@ -1,27 +1,12 @@
 // Weak definitions that refuse the call, so that the library links while a back end is absent.
 
 #include "core/check.h"
-#include "cpu/attention.h"
 #include "cuda/attention.h"
 
 #define WEAK __attribute__((weak))
 
 namespace warploom {
 [[noreturn]] static void absent() { fail<Unsupported>("attention: this build lacks the back end"); }
-namespace cpu {
-WEAK void attention_forward(const AttentionProblem&, const AttentionResult&, const Context&) {
-  absent();
-}
-WEAK void attention_backward(const AttentionProblem&, const AttentionResult&,
-                             const AttentionGradients&, const Context&) {
-  absent();
-}
-WEAK Explanation explain_attention_forward(const AttentionProblem&, const Context&) { absent(); }
-WEAK Explanation explain_attention_backward(const AttentionProblem&, const AttentionGradients&,
-                                            const Context&) {
-  absent();
-}
-}  // namespace cpu
 namespace cuda {
 WEAK Gpu describe_gpu(int) { absent(); }
 WEAK Queue::Queue(int, const Context& context) : context_(context) { absent(); }

@@ -46,7 +46,7 @@ void attention_backward(const Attention& call, const AttentionResult& result,
 Explanation explain_attention_forward(const Attention& call, const AttentionResult& result,
                                       const Context& context) {
   const AttentionProblem problem = lower_attention_forward(call, result, Purpose::kExplain);
-  if (on_cpu(problem)) return cpu::explain_attention_forward(problem, context);
+  if (on_cpu(problem)) return cpu::explain_attention_forward(problem, result, context);
   return rehearse(problem, context,
                   [&](cuda::Queue& queue) { cuda::attention_forward(queue, problem, result); });
 }

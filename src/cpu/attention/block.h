@@ -1,0 +1,58 @@
+#pragma once
+
+#include "core/attention_problem.h"
+
+// The words in which planning and the kernels speak of work:
+//
+//   unit    one kv head of one sequence, with all the query heads that read it
+//   panel   up to kPanelRows (query, head) rows of a unit, which lie along the lanes of vectors
+//   block   a run of a unit's panels. One thread takes them past the keys, a tile at a time.
+
+namespace warploom::cpu {
+
+constexpr int kPanelRows = 64;
+constexpr int kTileKeys = 128;
+static_assert(kPatternBlock % kPanelRows == 0 && kPatternBlock % kTileKeys == 0);
+
+/// How a unit's rows are cut into panels. Panels count down from the last queries, which under a
+/// causal mask cost the most, so that cheap ones are left to even out the threads.
+class PanelGrid {
+ public:
+  WARPLOOM_INLINE PanelGrid(const AttentionParts& parts, int queries)
+      : fold_(may_mix_heads(parts) ? greater(parts.heads_per_kv(), 1) : 1),
+        sheets_(parts.heads_per_kv() / fold_),
+        rows_(static_cast<i64>(queries) * fold_) {}
+
+  /// How many heads take turns in a panel: row r is query r / fold() of head r % fold().
+  WARPLOOM_INLINE int fold() const { return fold_; }
+  WARPLOOM_INLINE i64 panels() const { return ceil_div(rows_, kPanelRows) * sheets_; }
+
+  /// The first of the group's heads that `panel` folds together.
+  WARPLOOM_INLINE int first_head(i64 panel) const { return static_cast<int>(panel % sheets_); }
+  WARPLOOM_INLINE i64 first_row(i64 panel) const {
+    return (ceil_div(rows_, kPanelRows) - 1 - panel / sheets_) * kPanelRows;
+  }
+  WARPLOOM_INLINE int rows(i64 panel) const {
+    return static_cast<int>(lesser<i64>(rows_ - first_row(panel), kPanelRows));
+  }
+
+ private:
+  /// Patterns and dropout are laid out by aligned runs of one head's queries.
+  static WARPLOOM_INLINE bool may_mix_heads(const AttentionParts& parts) {
+    return parts.pattern.offsets == nullptr && parts.seed == nullptr;
+  }
+
+  int fold_, sheets_;
+  i64 rows_;
+};
+
+struct Block {
+  int sequence, kv_head;
+  i64 first_panel;
+  int panels;  ///< 0 if the unit has no query: its keys still need their gradients.
+  bool ends_unit;
+
+  WARPLOOM_INLINE bool starts_unit() const { return first_panel == 0; }
+};
+
+}  // namespace warploom::cpu

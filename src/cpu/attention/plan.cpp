@@ -1,0 +1,98 @@
+#include "cpu/attention/plan.h"
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+
+namespace warploom::cpu {
+namespace {
+
+/// What a block's panels may take of the second-level cache.
+constexpr std::size_t kBlockBytes = std::size_t{384} << 10;
+constexpr int kMostPanels = 16;
+constexpr int kBlocksPerThread = 8;
+
+/// The pairs that the band would show if every query were like the middle one.
+i64 estimate_cost(const AttentionParts& parts, int sequence) {
+  const Visibility band{parts.band, parts.queries[sequence].length, parts.keys[sequence].length};
+  return static_cast<i64>(band.queries) * band.keys_of(band.queries / 2).size();
+}
+
+std::vector<int> costliest_first(const AttentionParts& parts) {
+  std::vector<int> sequences(parts.sequences);
+  std::iota(sequences.begin(), sequences.end(), 0);
+  if (parts.dense()) return sequences;
+  std::vector<i64> costs(parts.sequences);
+  for (const int sequence : sequences) costs[sequence] = estimate_cost(parts, sequence);
+  std::stable_sort(sequences.begin(), sequences.end(),
+                   [&](int a, int b) { return costs[a] > costs[b]; });
+  return sequences;
+}
+
+/// Cuts a unit into blocks of nearly equal size.
+void add_unit(Plan& plan, const AttentionParts& parts, Block unit, int block_panels) {
+  const i64 panels = PanelGrid(parts, parts.queries[unit.sequence].length).panels();
+  i64 first = 0;
+  for (i64 left = std::max<i64>(ceil_div(panels, block_panels), 1); left > 0; --left) {
+    const int size = static_cast<int>(ceil_div(panels - first, left));
+    plan.blocks.push_back({unit.sequence, unit.kv_head, first, size, left == 1});
+    first += size;
+  }
+  plan.most_keys = std::max(plan.most_keys, parts.keys[unit.sequence].length);
+}
+
+}  // namespace
+
+i64 count_chains(const AttentionParts& parts, Sharing sharing) {
+  if (parts.sequences == 0 || parts.heads == 0) return 0;
+  return static_cast<i64>(sharing.across_sequences ? 1 : parts.sequences) *
+         (sharing.across_heads ? 1 : parts.kv_heads);
+}
+
+int panels_per_block(const AttentionProblem& problem, std::size_t panel_bytes, int threads) {
+  const AttentionParts& parts = problem.parts;
+  const i64 of_unit = PanelGrid(parts, parts.queries.rows).panels();
+  const i64 of_call = of_unit * parts.kv_heads * problem.q.shape[0];
+  const i64 balanced = threads > 1 ? of_call / threads / kBlocksPerThread : of_call;
+  const i64 cached = static_cast<i64>(kBlockBytes / panel_bytes);
+  return static_cast<int>(std::clamp<i64>(std::min({of_unit, balanced, cached}), 1, kMostPanels));
+}
+
+Plan plan_blocks(const AttentionParts& parts, int block_panels, Sharing sharing) {
+  Plan plan;
+  const i64 chains = count_chains(parts, sharing);
+  if (chains == 0) return plan;
+
+  const std::vector<int> sequences = costliest_first(parts);
+  const i64 units = static_cast<i64>(parts.sequences) * parts.kv_heads;
+  for (i64 unit = 0; unit < units; ++unit) {
+    // The axis along which units share varies fastest, which makes each chain a run of units.
+    const i64 rank = sharing.across_sequences ? unit % parts.sequences : unit / parts.kv_heads;
+    const i64 kv_head = sharing.across_sequences ? unit / parts.sequences : unit % parts.kv_heads;
+    add_unit(plan, parts, {sequences[rank], static_cast<int>(kv_head), 0, 0, false}, block_panels);
+    if ((unit + 1) % (units / chains) == 0) plan.chain_ends.push_back(plan.blocks.size());
+  }
+  return plan;
+}
+
+std::vector<Span> uncovered_rows(const SpanTable& table, int sequences, int batch) {
+  if (table.dense()) return {};
+  std::vector<Span> spans;
+  spans.reserve(static_cast<std::size_t>(sequences) + batch);
+  for (int sequence = 0; sequence < sequences; ++sequence) spans.push_back(table[sequence]);
+  for (int entry = 0; entry < batch; ++entry) spans.push_back({entry, table.rows, 0});
+  std::sort(spans.begin(), spans.end(),
+            [](Span a, Span b) { return std::tie(a.batch, a.start) < std::tie(b.batch, b.start); });
+
+  std::vector<Span> gaps;
+  int entry = 0, covered = 0;
+  for (const Span span : spans) {
+    if (span.batch != entry) covered = 0;
+    if (span.start > covered) gaps.push_back({span.batch, covered, span.start - covered});
+    entry = span.batch;
+    covered = std::max(covered, span.start + span.length);
+  }
+  return gaps;
+}
+
+}  // namespace warploom::cpu

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "cpu/attention/unit.h"
+
+namespace warploom::cpu::WARPLOOM_ISA {
+
+/// What a panel sees of one tile of keys.
+struct Sight {
+  Interval keys;
+  int partial = PatternBlock::kFull;  ///< The pattern's bits for these keys.
+};
+
+/// Leaves out the keys at either end of a partial block that no row of the panel sees.
+inline Interval trim_to_pattern(const PatternTable& pattern, const Panel& panel, Sight sight) {
+  u32 seen = 0;
+  const u32* words = pattern.line_bits(Side::kQueries, sight.partial, panel.queries.begin);
+  for (int i = 0; i < panel.rows * kPatternWords; ++i) seen |= words[i];
+  if (seen == 0) return {0, 0};
+  // Across the words, each pair of bits stands for a run of keys.
+  constexpr int kRun = 2 * kPatternWords;
+  const int origin = sight.keys.begin / kPatternBlock * kPatternBlock;
+  return {greater(sight.keys.begin, origin + __builtin_ctz(seen) / 2 * kRun),
+          lesser(sight.keys.end, origin + (31 - __builtin_clz(seen)) / 2 * kRun + kRun)};
+}
+
+/// Tiles must come in ascending order.
+inline Sight look_at(const PatternTable& pattern, Panel& panel, Interval tile) {
+  // An even start keeps the pairs of keys whole that a bfloat16 word holds.
+  Sight sight{{greater(tile.begin, panel.reach.begin & ~1), lesser(tile.end, panel.reach.end)}};
+  if (pattern.offsets == nullptr || sight.keys.size() == 0) return sight;
+
+  const int place = tile.begin / kPatternBlock;
+  for (Interval& entries = panel.entries; entries.size() > 0; ++entries.begin) {
+    const PatternBlock block = pattern.block(Side::kQueries, entries.begin);
+    if (block.place > place) break;
+    if (block.place < place) continue;
+    sight.partial = block.bits;
+    if (block.bits != PatternBlock::kFull) sight.keys = trim_to_pattern(pattern, panel, sight);
+    return sight;
+  }
+  return {{0, 0}};
+}
+
+/// Takes a block's panels past the tiles of keys that any of them sees. For each such tile it calls
+/// `pass.enter(keys)`, `pass.attend(state)` for each panel that sees it, and `pass.leave()`.
+template <class Pass, class State>
+void walk(Pass& pass, const Unit& unit, State* states, int panels) {
+  Interval reach{unit.keys.length, 0};
+  const auto widen = [](Interval& hull, Interval part) {
+    if (part.size() > 0) hull = {lesser(hull.begin, part.begin), greater(hull.end, part.end)};
+  };
+  for (int i = 0; i < panels; ++i) widen(reach, states[i].panel.reach);
+
+  for (int first = reach.begin / kTileKeys * kTileKeys; first < reach.end; first += kTileKeys) {
+    Interval seen{reach.end, 0};
+    for (int i = 0; i < panels; ++i) {
+      states[i].sight = look_at(unit.parts.pattern, states[i].panel, {first, first + kTileKeys});
+      widen(seen, states[i].sight.keys);
+    }
+    if (seen.size() == 0) continue;
+    pass.enter(seen);
+    for (int i = 0; i < panels; ++i) {
+      if (states[i].sight.keys.size() > 0) pass.attend(states[i]);
+    }
+    pass.leave();
+  }
+}
+
+}  // namespace warploom::cpu::WARPLOOM_ISA
