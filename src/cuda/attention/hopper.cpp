@@ -1,0 +1,203 @@
+#include "cuda/attention/hopper.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "cuda/attention/backward_passes.h"
+#include "cuda/attention/hopper_tiles.h"
+#include "cuda/copy.h"
+#include "cuda/kernels/attention/hopper/params.h"
+
+namespace warploom::cuda::hopper {
+namespace {
+
+constexpr int kGroupThreads = 128;
+constexpr std::uint32_t kBoxColumns = 64;
+constexpr std::uint64_t kElementBytes = 2;
+/// Times TileSource::kRaggedRows, this is 2^64.
+constexpr std::uint64_t kWrapStride = std::uint64_t{1} << 34;
+
+/// An axis of one entry may have any stride in a view, but TMA checks it all the same.
+std::uint64_t byte_stride(const TensorView& tensor, int axis) {
+  return tensor.shape[axis] == 1 ? 0 : tensor.strides[axis] * kElementBytes;
+}
+
+/// A ragged map reaches a batch entry by counting rows.
+bool has_ragged_map(const TensorView& tensor) {
+  const std::uint64_t row = byte_stride(tensor, 1), batch = byte_stride(tensor, 0);
+  if (row == 0) return batch == 0;
+  return row < kWrapStride && batch % row == 0 &&
+         batch / row * tensor.shape[0] + tensor.shape[1] < std::numeric_limits<int>::max();
+}
+
+TileSource tile_source(Queue& queue, const TensorView& tensor, int rows, bool ragged) {
+  const auto size = [&](int axis) { return static_cast<std::uint64_t>(tensor.shape[axis]); };
+  const std::uint64_t row = byte_stride(tensor, 1), batch = byte_stride(tensor, 0);
+  TensorMapLayout layout{.data = tensor.data,
+                         .dtype = tensor.dtype,
+                         .rank = 4,
+                         .sizes = {size(3), size(1), size(2), size(0)},
+                         .byte_strides = {row, byte_stride(tensor, 2), batch},
+                         .box = {kBoxColumns, static_cast<std::uint32_t>(rows), 1, 1, 1}};
+  if (!ragged) return {queue.tensor_map(layout), 0};
+  layout.rank = 5;
+  layout.sizes[1] = TileSource::kRaggedRows;
+  layout.sizes[3] = layout.sizes[4] = std::numeric_limits<int>::max();
+  layout.byte_strides[2] = row;
+  layout.byte_strides[3] = kWrapStride - row;
+  return {queue.tensor_map(layout), row == 0 ? 0 : static_cast<int>(batch / row)};
+}
+
+/// One call's kernels, and what they have in common.
+class Launcher {
+ public:
+  Launcher(Queue& queue, const AttentionProblem& problem) : queue_(queue), problem_(problem) {
+    params.parts = problem.parts;
+    params.heads_per_kv = Divisor(problem.parts.heads_per_kv());
+  }
+
+  PlannedSchedule plan(const Tiles& tiles, int splits, int granule_rows) const {
+    return plan_schedule(queue_, problem_,
+                         {.side = tiles.side,
+                          .tile_rows = tiles.held_rows(),
+                          .splits = splits,
+                          .granule_rows = granule_rows,
+                          .persistent_blocks = queue_.gpu().multiprocessors});
+  }
+
+  /// Gives the bias q's type and aligned rows, if these tiles need that. Broadcast axes stay so.
+  void stage_bias(const Tiles& tiles) {
+    if (tiles.bias_stages == 0 || bias_) return;
+    const TensorView& given = problem_.bias;
+    bias_ = given;
+    if (given.dtype == problem_.q.dtype && has_aligned_rows(given)) return;
+    note_copy(queue_, "bias",
+              given.dtype == DType::kBool ? "it is boolean" : "its rows do not start on 16 bytes");
+    const auto extent = [&](int axis) { return given.strides[axis] == 0 ? 1 : given.shape[axis]; };
+    bias_ = allocate_tensor(queue_, problem_.q.dtype,
+                            {extent(0), extent(1), extent(2), round_up(given.shape[3], 8)});
+    copy(queue_, bias_, given);
+  }
+
+  void launch(const char* file, const char* entry, const Tiles& tiles,
+              const PlannedSchedule& planned) {
+    const bool ragged = !problem_.parts.dense();
+    params.schedule = planned.schedule;
+    params.q = tile_source(queue_, problem_.q, tiles.query_rows, ragged);
+    params.k = tile_source(queue_, problem_.k, tiles.key_rows, ragged);
+    params.v = tile_source(queue_, problem_.v, tiles.key_rows, ragged);
+    if (out_grad) params.out_grad = tile_source(queue_, out_grad, tiles.query_rows, ragged);
+    if (tiles.bias_stages != 0) params.bias = bias_map(tiles.query_rows);
+
+    const int shared_bytes = tiles.shared_bytes(problem_.head_size());
+    const bool split = tiles.side == Side::kKeys && planned.schedule.splits.value() > 1;
+    Kernel kernel = attention_kernel(file, entry, problem_);
+    kernel.with({{"kHoldsQueries", tiles.side == Side::kQueries},
+                 {"kQueryRows", tiles.query_rows},
+                 {"kKeyRows", tiles.key_rows},
+                 {"kValueColumns", tiles.value_columns},
+                 {"kGroups", tiles.groups},
+                 {"kQueryStages", tiles.query_stages},
+                 {"kKeyStages", tiles.key_stages},
+                 {"kValueStages", tiles.value_stages},
+                 {"kOutGradStages", tiles.out_grad_stages},
+                 {"kBiasStages", tiles.bias_stages},
+                 {"kScratchBytes", tiles.scratch_bytes},
+                 {"kSharedBytes", shared_bytes},
+                 {"kProducerRegisters", tiles.producer_registers},
+                 {"kTakesTurns", tiles.takes_turns},
+                 {"kSplit", split},
+                 {"kSumsQueryGrad", tiles.query_grad == QueryGrad::kSummed},
+                 {"kStoresQueryGrad", tiles.query_grad == QueryGrad::kStored}});
+    queue_.launch(kernel,
+                  {.blocks = planned.blocks,
+                   .threads = (tiles.groups + 1) * kGroupThreads,
+                   .shared_bytes = shared_bytes,
+                   .overlaps_previous = true},
+                  params);
+  }
+
+  HopperParams params{};
+  TensorView out_grad{};
+
+ private:
+  TensorMap bias_map(int rows) const {
+    const AttentionParts& parts = problem_.parts;
+    const auto size = [](int count) { return static_cast<std::uint64_t>(count); };
+    return queue_.tensor_map(
+        {.data = bias_.data,
+         .dtype = bias_.dtype,
+         .rank = 4,
+         .sizes = {size(parts.keys.rows), size(parts.queries.rows), size(parts.heads),
+                   size(parts.sequences)},
+         .byte_strides = {byte_stride(bias_, 2), byte_stride(bias_, 1), byte_stride(bias_, 0)},
+         .box = {kBoxColumns, static_cast<std::uint32_t>(rows), 1, 1, 1}});
+  }
+
+  Queue& queue_;
+  const AttentionProblem& problem_;
+  TensorView bias_{};
+};
+
+}  // namespace
+
+bool serves_forward(const AttentionProblem& problem) {
+  if (problem.q.dtype == DType::kFloat32 || problem.parts.pages.entries != nullptr) return false;
+  return problem.parts.dense() ||
+         (has_ragged_map(problem.q) && has_ragged_map(problem.k) && has_ragged_map(problem.v));
+}
+
+bool serves_backward(const BackwardCall& call) {
+  const AttentionProblem& problem = call.problem;
+  return serves_forward(problem) && !problem.may_share_keys() &&
+         std::max(problem.head_size(), problem.value_size()) <= kMaxAccumulatorColumns &&
+         (problem.parts.dense() || has_ragged_map(call.gradients.out));
+}
+
+void forward(Queue& queue, const AttentionProblem& problem, const AttentionResult& result) {
+  const Tiles tiles = forward_tiles(queue.gpu(), problem);
+  Launcher launcher(queue, problem);
+  launcher.params.outputs = forward_outputs(result);
+  launcher.stage_bias(tiles);
+  launcher.launch("cuda/kernels/attention/hopper/forward.cuh", "attention_hopper_forward", tiles,
+                  launcher.plan(tiles, ceil_div(problem.value_size(), tiles.value_columns), 0));
+}
+
+void backward(Queue& queue, const BackwardCall& call) {
+  const AttentionProblem& problem = call.problem;
+  const Tiles tiles = key_gradient_tiles(queue.gpu(), problem);
+  const int granule_rows = tiles.query_rows;
+  BackwardPasses passes(queue, call, {granule_rows, tiles.query_grad == QueryGrad::kSummed});
+  KeyGradOutputs key_grads(queue, call,
+                           {tiles.key_rows, tiles.query_rows, queue.gpu().multiprocessors});
+
+  Launcher launcher(queue, problem);
+  launcher.out_grad = call.gradients.out;
+  launcher.params.buffers = passes.buffers();
+  launcher.params.q_grad = head_tensor(call.gradients.q);
+  launcher.params.k_grad = key_grads.k();
+  launcher.params.v_grad = key_grads.v();
+  launcher.params.splits = key_grads.walk();
+  launcher.stage_bias(tiles);
+  const PlannedSchedule planned = launcher.plan(tiles, key_grads.splits(), granule_rows);
+
+  passes.prepare();
+  if (is_wide(problem)) {
+    launcher.launch("cuda/kernels/attention/hopper/wide_key_gradient.cuh",
+                    "attention_hopper_wide_key_gradient", tiles, planned);
+  } else {
+    launcher.launch("cuda/kernels/attention/hopper/key_gradient.cuh",
+                    "attention_hopper_key_gradient", tiles, planned);
+  }
+  if (tiles.query_grad == QueryGrad::kNone) {
+    const Tiles by_query = query_gradient_tiles(queue.gpu(), problem);
+    launcher.stage_bias(by_query);
+    launcher.launch("cuda/kernels/attention/hopper/query_gradient.cuh",
+                    "attention_hopper_query_gradient", by_query,
+                    launcher.plan(by_query, 1, granule_rows));
+  }
+  passes.finish();
+  key_grads.finish();
+}
+
+}  // namespace warploom::cuda::hopper

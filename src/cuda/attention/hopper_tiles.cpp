@@ -1,0 +1,231 @@
+#include "cuda/attention/hopper_tiles.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "cuda/attention/schedule.h"
+
+namespace warploom::cuda::hopper {
+namespace {
+
+constexpr int kGroupRows = 64, kGroupWarps = 4, kWarpRows = 16;
+constexpr int kPanelColumns = 64, kPanelRowBytes = 128, kTileAlignment = 1024;
+constexpr int kPanelScratch = kWarpRows * kPanelRowBytes;
+constexpr int kRecordBytes = 768;  // Barriers, Works and Steps.
+
+int tuned(const char* prefix, const char* name, int otherwise) {  // TUNE
+  const char* text = std::getenv("WARPLOOM_TUNE");
+  if (text == nullptr) return otherwise;
+  const std::string key = std::string(" ") + prefix + name + "=";
+  const char* at = std::strstr(text, key.c_str());
+  return at == nullptr ? otherwise : std::atoi(at + key.size());
+}
+
+Tiles retuned(const char* p, Tiles t) {  // TUNE
+  t.query_stages = tuned(p, "qs", t.query_stages);
+  t.key_stages = tuned(p, "ks", t.key_stages);
+  t.value_stages = tuned(p, "vs", t.value_stages);
+  t.out_grad_stages = tuned(p, "os", t.out_grad_stages);
+  t.bias_stages = tuned(p, "bs", t.bias_stages);
+  t.scratch_bytes = tuned(p, "scratch", t.scratch_bytes);
+  t.producer_registers = tuned(p, "regs", t.producer_registers);
+  t.takes_turns = tuned(p, "turns", t.takes_turns);
+  return t;
+}
+
+int tile_bytes(int rows, int columns) {
+  return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes;
+}
+
+int widest_head(const AttentionProblem& problem) {
+  return std::max(problem.head_size(), problem.value_size());
+}
+
+bool is_patterned(const AttentionProblem& problem) {
+  return problem.parts.pattern.offsets != nullptr;
+}
+
+/// Whether scores or weights pass through more than a mask and an exponential, which takes registers.
+bool has_busy_scores(const AttentionProblem& problem) {
+  return !has_plain_scores(problem.parts) || problem.parts.seed != nullptr;
+}
+
+/// Grows a layout by what is worth most first, while it fits.
+class Budget {
+ public:
+  Budget(const Gpu& gpu, const AttentionProblem& problem, Tiles& tiles)
+      : limit_(gpu.shared_bytes), head_size_(problem.head_size()), tiles_(tiles) {}
+
+  bool fits() const { return tiles_.shared_bytes(head_size_) <= limit_; }
+
+  void raise(int Tiles::*member, int value) {
+    const int before = std::exchange(tiles_.*member, std::max(tiles_.*member, value));
+    if (!fits()) tiles_.*member = before;
+  }
+
+ private:
+  int limit_, head_size_;
+  Tiles& tiles_;
+};
+
+struct ForwardShape {
+  int groups, key_rows;
+};
+
+/// In scores computed by the busiest SM, padding included.
+double forward_cost(const Gpu& gpu, const AttentionProblem& problem, ForwardShape shape) {
+  // What a step and a work cost beyond their scores, in keys. A third warpgroup hides more of the
+  // softmax, which bounds the small heads that have registers for it.
+  constexpr double kStepOverhead = 12, kWorkOverhead = 64, kThreeGroupGain = 1.1;
+  const AttentionParts& parts = problem.parts;
+  const int rows = shape.groups * kGroupRows;
+  const WalkLengths walks = walk_lengths(parts, Side::kQueries, rows);
+  const bool even = parts.dense() && walks.longest == walks.mean;
+  const double steps = even ? ceil_div(walks.mean, shape.key_rows)
+                            : static_cast<double>(walks.mean) / shape.key_rows + 0.5;
+  const double work = rows * (steps * (shape.key_rows + kStepOverhead) + kWorkOverhead);
+
+  const double works = static_cast<double>(most_tiles(problem, Side::kQueries, rows)) * parts.heads;
+  const double waves = works / gpu.multiprocessors;
+  return work * (even ? std::ceil(waves) : std::max(waves, 1.0)) /
+         (shape.groups == 3 ? kThreeGroupGain : 1);
+}
+
+/// A consumer's output, scores and rounded weights must leave it registers to work with.
+bool fits_registers(const AttentionProblem& problem, ForwardShape shape, int value_columns) {
+  const int fragments = value_columns / 2 + shape.key_rows / 2 + shape.key_rows / 4;
+  const int room = shape.groups == 3 ? 132 : 196;
+  return fragments <= room - (has_busy_scores(problem) ? 16 : 0);
+}
+
+}  // namespace
+
+int Tiles::shared_bytes(int head_size) const {
+  const int statistics =
+      side == Side::kKeys ? query_stages * kStatistics * query_rows * int{sizeof(float)} : 0;
+  return round_up(kRecordBytes + statistics, kTileAlignment) +
+         groups * kGroupWarps * scratch_bytes + query_stages * tile_bytes(query_rows, head_size) +
+         key_stages * tile_bytes(key_rows, head_size) +
+         value_stages * tile_bytes(key_rows, value_columns) +
+         out_grad_stages * tile_bytes(query_rows, value_columns) +
+         bias_stages * tile_bytes(query_rows, key_rows) + kernel_bytes;
+}
+
+bool is_wide(const AttentionProblem& problem) { return widest_head(problem) > kMaxNarrowHead; }
+
+bool bias_comes_in_tiles(const AttentionProblem& problem) {
+  // A ragged tile may start at any key, and TMA only on 16 bytes.
+  return problem.bias && problem.bias.dtype != DType::kFloat32 && problem.parts.dense() &&
+         problem.parts.bias.key_stride != 0;
+}
+
+Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem) {
+  const int slices = ceil_div(problem.value_size(), kMaxAccumulatorColumns);
+  const int value_columns =
+      slices == 1 ? problem.value_size() : round_up(ceil_div(problem.value_size(), slices), 8);
+  const auto smallest_layout = [&](ForwardShape shape) {
+    return Tiles{.groups = shape.groups,
+                 .query_rows = shape.groups * kGroupRows,
+                 .key_rows = shape.key_rows,
+                 .value_columns = value_columns,
+                 .query_stages = 1,
+                 .bias_stages = bias_comes_in_tiles(problem) && shape.key_rows >= 64 ? 2 : 0,
+                 .producer_registers = shape.groups == 3 ? 32 : 40,
+                 .takes_turns = !is_wide(problem)};
+  };
+
+  Tiles tiles;
+  double least = std::numeric_limits<double>::infinity();
+  for (const int groups : {2, 3}) {
+    for (const int key_rows : {128, 96, 80, 64, 32}) {
+      const ForwardShape shape{groups, key_rows};
+      if (is_patterned(problem) && (groups != 2 || kPatternBlock % key_rows != 0)) continue;
+      if (groups == 3 && key_rows < 80) continue;
+      const Tiles candidate = smallest_layout(shape);
+      if (!fits_registers(problem, shape, value_columns)) continue;
+      if (candidate.shared_bytes(problem.head_size()) > gpu.shared_bytes) continue;
+      const double cost = forward_cost(gpu, problem, shape);
+      if (cost < least) tiles = candidate, least = cost;
+    }
+  }
+  tiles = smallest_layout({tuned("f.", "g", tiles.groups), tuned("f.", "n", tiles.key_rows)});  // TUNE
+  Budget budget(gpu, problem, tiles);
+  budget.raise(&Tiles::query_stages, 2);
+  budget.raise(&Tiles::scratch_bytes, kPanelScratch);
+  return retuned("f.", tiles);
+}
+
+Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
+  const AttentionParts& parts = problem.parts;
+  Tiles tiles{.side = Side::kKeys,
+              .query_rows = kGroupRows,
+              .key_rows = is_wide(problem) ? kGroupRows : 2 * kGroupRows,
+              .value_columns = problem.value_size(),
+              .key_stages = 1,
+              .value_stages = 1,
+              .out_grad_stages = 2,
+              .producer_registers = 40};
+  Budget budget(gpu, problem, tiles);
+  if (is_wide(problem)) {
+    tiles.kernel_bytes = 2 * tiles.key_rows * tiles.query_rows * int{sizeof(float)};
+    budget.raise(&Tiles::scratch_bytes, kPanelScratch);
+    return retuned("k.", tiles);
+  }
+
+  if (widest_head(problem) <= kPanelColumns && !has_busy_scores(problem)) tiles.query_rows *= 2;
+  tiles.query_rows = tuned("k.", "m", tiles.query_rows);  // TUNE
+  const Visibility all{parts.band, parts.queries.rows, parts.keys.rows};
+  const bool one_tile_serves_all =
+      parts.dense() && !is_patterned(problem) && all.keys > 0 && all.keys <= tiles.key_rows &&
+      all.met_by_any(Side::kKeys, {0, all.keys}).covers({0, all.queries});
+  tiles.query_grad = one_tile_serves_all     ? QueryGrad::kStored
+                     : problem.deterministic ? QueryGrad::kNone
+                                             : QueryGrad::kSummed;
+  tiles.scratch_bytes = kPanelScratch;
+  if (tiles.query_grad != QueryGrad::kNone) {
+    tiles.kernel_bytes = 2 * tile_bytes(tiles.key_rows, tiles.query_rows);
+  }
+  if (tiles.query_grad == QueryGrad::kSummed) {
+    const int share = tiles.query_rows > kGroupRows          ? problem.head_size()
+                      : problem.head_size() > kPanelColumns ? kPanelColumns
+                                                            : kPanelColumns / 2;
+    tiles.scratch_bytes =
+        round_up(std::max(kPanelScratch, kWarpRows * share * int{sizeof(float)}), kTileAlignment);
+  }
+  if (bias_comes_in_tiles(problem)) {
+    budget.raise(&Tiles::bias_stages, 1);
+    budget.raise(&Tiles::bias_stages, 2);
+  }
+  budget.raise(&Tiles::key_stages, 2);
+  return retuned("k.", tiles);
+}
+
+Tiles query_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
+  Tiles tiles{.query_rows = 2 * kGroupRows,
+              .value_columns = problem.value_size(),
+              .query_stages = 1,
+              .out_grad_stages = 1,
+              .producer_registers = 40};
+  Budget budget(gpu, problem, tiles);
+  for (const int key_rows : {128, 96, 64, 48, 32}) {
+    tiles.key_rows = key_rows;
+    if (is_patterned(problem) && kPatternBlock % key_rows != 0) continue;
+    const int fragments = problem.head_size() / 2 + key_rows;
+    if (fragments <= (has_busy_scores(problem) ? 160 : 192) && budget.fits()) break;
+  }
+  tiles.key_rows = tuned("q.", "n", tiles.key_rows);  // TUNE
+  if (bias_comes_in_tiles(problem)) {
+    budget.raise(&Tiles::bias_stages, 1);
+    budget.raise(&Tiles::bias_stages, 2);
+  }
+  budget.raise(&Tiles::scratch_bytes, kPanelScratch);
+  budget.raise(&Tiles::query_stages, 2);
+  budget.raise(&Tiles::out_grad_stages, 2);
+  return retuned("q.", tiles);
+}
+
+}  // namespace warploom::cuda::hopper

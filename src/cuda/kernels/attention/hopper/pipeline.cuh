@@ -1,0 +1,143 @@
+#pragma once
+
+// What the four Hopper kernels share. A persistent block holds a tile of one side, and walks tiles
+// of the other. One producer thread plans the walk and loads every tile; kGroups consumer
+// warpgroups follow the Work and Step records that come with the tiles.
+
+#include "cuda/kernels/attention/hopper/params.h"
+#include "cuda/kernels/attention/score.cuh"
+#include "cuda/kernels/tile/group_product.cuh"
+#include "cuda/kernels/tile/ring.cuh"
+
+namespace warploom {
+
+constexpr Side kSide = kHoldsQueries ? Side::kQueries : Side::kKeys;
+constexpr int kHeldRows = kHoldsQueries ? kQueryRows : kKeyRows;
+constexpr int kStepRows = kHoldsQueries ? kKeyRows : kQueryRows;
+constexpr int kHeldStages = kHoldsQueries ? kQueryStages : kKeyStages;
+constexpr int kStepStages = kHoldsQueries ? kKeyStages : kQueryStages;
+constexpr bool kBackward = kOutGradStages > 0;
+constexpr int kConsumerWarps = kGroups * kGroupWarps, kThreads = (kGroups + 1) * kGroupThreads;
+
+using QueryTile = SwizzledTile<Element, kQueryRows, kHeadSize>;
+using KeyTile = SwizzledTile<Element, kKeyRows, kHeadSize>;
+using ValueTile = SwizzledTile<Element, kKeyRows, kValueColumns>;
+using OutGradTile = SwizzledTile<Element, kQueryRows, kValueColumns>;
+using BiasTile = SwizzledTile<Element, kQueryRows, kKeyRows>;
+
+struct alignas(16) StatisticsTile {
+  float rows[kStatistics][kQueryRows];
+};
+
+/// For one consumer warp's results on their way out.
+union WarpScratch {
+  WarpPanel<Element> panel;
+  float4 sums[greater<int>(kScratchBytes / sizeof(float4), 1)];
+};
+
+// A Work is read until its results are stored, which may be during the next work but one.
+constexpr int kWorkSlots = 4;
+static_assert(kWorkSlots >= kHeldStages + 2);
+
+using Works = SharedArray<Work, kWorkSlots, RingBarriers>;
+using Steps = SharedArray<Step, kStepStages, Works>;
+using StepStatistics = SharedArray<StatisticsTile, kHoldsQueries ? 0 : kQueryStages, Steps>;
+using Scratches = SharedArray<WarpScratch, kScratchBytes != 0 ? kConsumerWarps : 0, StepStatistics>;
+using QueryRing = Ring<QueryTile, kQueryStages, BeforeRings<Scratches>>;
+using KeyRing = Ring<KeyTile, kKeyStages, QueryRing>;
+using ValueRing = Ring<ValueTile, kValueStages, KeyRing>;
+using OutGradRing = Ring<OutGradTile, kOutGradStages, ValueRing>;
+using BiasRing = Ring<BiasTile, kBiasStages, OutGradRing>;
+using PipelineEnd = BiasRing;
+
+/// Values too wide for one accumulator are cut into slices, and each is a work of its own.
+WARPLOOM_INLINE int value_column(const Work& work) {
+  return kValueColumns < kValueSize ? work.split * kValueColumns : 0;
+}
+
+struct Pipeline {
+  static constexpr int kNoWork = -1;  ///< As a Work's head.
+
+  QueryRing q;
+  KeyRing k;
+  ValueRing v;
+  OutGradRing out_grad;
+  BiasRing bias;
+
+  /// The ring that brings the Works, and the one that brings the Steps.
+  WARPLOOM_INLINE auto& held() {
+    if constexpr (kHoldsQueries) return q; else return k;
+  }
+  WARPLOOM_INLINE auto& walked() {
+    if constexpr (kHoldsQueries) return k; else return q;
+  }
+  WARPLOOM_INLINE Work& work_slot() { return Works::at(held().turn() % kWorkSlots); }
+  WARPLOOM_INLINE Step& step_slot() { return Steps::at(walked().stage()); }
+};
+
+/// Reads the bias from the tile that TMA loaded.
+struct SharedBias {
+  BiasRing& ring;
+
+  template <int kColumns>
+  WARPLOOM_INLINE void add_to(Fragment<kColumns>& scores, const ScorePlace<kSide>& place) const {
+    ring.wait();
+#pragma unroll
+    for (int i = 0; i < scores.kSize; i += 8) {
+      u32 pairs[4];
+      if constexpr (kHoldsQueries) {
+        ring.slot().load_block(pairs, place.row_offset, column_of(i));
+      } else {
+        ring.slot().load_block_transposed(pairs, column_of(i), place.row_offset);
+      }
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const float2 bias = unpack<Element>(pairs[pair]);
+        scores[i + 2 * pair] += bias.x, scores[i + 2 * pair + 1] += bias.y;
+      }
+    }
+    ring.release();
+  }
+};
+
+/// The base of each kernel's consumer.
+class Consumer : protected Pipeline {
+ public:
+  WARPLOOM_INLINE Consumer(const HopperParams& params, int warp)
+      : params_(params), parts_(params.parts), warp_(warp) {}
+
+ protected:
+  WARPLOOM_INLINE int group() const { return warp_ / kGroupWarps; }
+  WARPLOOM_INLINE int group_row() const { return group() * kGroupRows; }
+  WARPLOOM_INLINE int warp_row() const { return warp_ * kFragmentRows; }
+
+  /// Waits for the held tile, and says whether one came. Then work_slot() describes it.
+  WARPLOOM_INLINE bool receive_work() {
+    held().wait();
+    return any_lane(work_slot().head != kNoWork);
+  }
+  WARPLOOM_INLINE Step receive_step() {
+    walked().wait();
+    return step_slot();
+  }
+  WARPLOOM_INLINE static bool is_last(const Step& step) { return any_lane(step.is(Step::kLast)); }
+
+  WARPLOOM_INLINE auto bias_reader() {
+    if constexpr (kBiasStages > 0) return SharedBias{bias}; else return GlobalBias{};
+  }
+
+  template <class T, int kColumns>
+  WARPLOOM_INLINE void store_result(const GlobalRows<T>& to, const Fragment<kColumns>& from) const {
+    if constexpr (kScratchBytes != 0 && kSame<T, Element>) {
+      store(to, from, Scratches::at(warp_).panel);
+    } else {
+      store(to, from);
+    }
+  }
+
+  const HopperParams& params_;
+  const AttentionParts& parts_;
+  const int warp_;
+};
+
+}  // namespace warploom

@@ -1,0 +1,204 @@
+#pragma once
+
+#include "cuda/kernels/attention/hopper/pipeline.cuh"
+#include "cuda/kernels/ptx/launch.cuh"
+#include "cuda/kernels/ptx/tma.cuh"
+
+namespace warploom {
+
+/// Where a tile starts in q, k, v or dO.
+struct TileCorner {
+  Span span;
+  int head, row, column = 0;
+};
+
+WARPLOOM_INLINE auto coordinates(const TileSource& source, const TileCorner& at) {
+  if constexpr (kRagged) {
+    const int end = at.span.batch * source.rows_per_batch + at.span.start + at.span.length;
+    const int row = TileSource::kRaggedRows - at.span.length + at.row;
+    return Coordinates<5>{at.column, row, at.head, end, TileSource::kRaggedRows};
+  } else {
+    return Coordinates<4>{at.column, at.row, at.head, at.span.batch};
+  }
+}
+
+/// Fills the slot that `ring` has acquired. `extra_bytes` come by other copies, on the barrier returned.
+template <class TileRing, int kRank>
+WARPLOOM_INLINE const Barrier& fill(TileRing& ring, const TensorMap& map, Coordinates<kRank> at,
+                                    int extra_bytes = 0) {
+  const auto& tile = ring.slot();
+  const Barrier& full = ring.promise(sizeof(tile) + extra_bytes);
+#pragma unroll
+  for (int panel = 0; panel < tile.kPanels; ++panel, at.along[0] += kPanelColumns) {
+    load_box(tile.panel(panel), map, at, full);
+  }
+  return full;
+}
+
+template <class TileRing>
+WARPLOOM_INLINE void load(TileRing& ring, const TileSource& source, const TileCorner& at) {
+  ring.acquire();
+  fill(ring, source.map, coordinates(source, at));
+}
+
+/// The one thread that draws tickets, walks them, and loads tiles in the order of their use.
+class Producer : Pipeline {
+ public:
+  WARPLOOM_INLINE explicit Producer(const HopperParams& params) : params_(params) {}
+
+  WARPLOOM_INLINE void run() {
+    const int tickets = ticket_count(params_.schedule);
+    while (ticket_ < tickets) {
+      const Work work = work_for<kSide, kHeldRows>(ticket_, params_.schedule, params_.parts);
+      if constexpr (kHoldsQueries) {
+        walk_keys(work);
+      } else {
+        walk_queries(work);
+      }
+    }
+    load_late_values();
+    held().acquire();
+    work_slot().head = kNoWork;
+    held().promise(0);
+  }
+
+ private:
+  using TileWalk = Walk<kSide, kHeldRows, kStepRows>;
+
+  // A held tile with a second slot is loaded first, having the longest way to come. One that must
+  // wait for the work before to end lets the first step's tile pass.
+  static constexpr bool kHeldGoesFirst = kHeldStages > 1;
+
+  /// From the last key to the first: under a causal mask the largest scores tend to come first.
+  WARPLOOM_INLINE void walk_keys(const Work& work) {
+    const TileWalk walk(params_.parts, work, work.head);
+    const int kv_head = params_.heads_per_kv.divide(work.head).quotient;
+    if (kHeldGoesFirst) load_held(work);
+    for (int index = walk.size() - 1; index >= 0; --index) {
+      const Step step = begin_step(walk[index], index == 0);
+      const TileCorner keys{work.keys, kv_head, step.first};
+      fill(k, params_.k.map, coordinates(params_.k, keys));
+      load_late_values();
+      if (index == walk.size() - 1) {
+        if (!kHeldGoesFirst) load_held(work);
+        if (kBackward) load(out_grad, params_.out_grad, {work.queries, work.head, work.first});
+      }
+      if constexpr (kBackward) {
+        load(v, params_.v, keys);
+      } else {
+        late_values_ = coordinates(params_.v, {work.keys, kv_head, step.first, value_column(work)});
+        has_late_values_ = true;
+      }
+      load_bias(work, step);
+    }
+  }
+
+  /// The query heads that share the key tile take turns, so dK and dV add up in registers.
+  WARPLOOM_INLINE void walk_queries(const Work& work) {
+    const WalkSplits& splits = params_.splits;
+    const auto [head_split, row_split] =
+        kSplit ? splits.row_splits.divide(work.split) : Division{0, 0};
+    const int first_head = work.head * params_.heads_per_kv.value() + head_split * splits.heads_each;
+    if (kHeldGoesFirst) load_held(work);
+    bool starting = true;
+    for (int head = first_head + splits.heads_each - 1; head >= first_head; --head) {
+      TileWalk walk(params_.parts, work, head);
+      if (kSplit) walk.keep_share(row_split, splits.row_splits);
+      for (int index = walk.size() - 1; index >= 0; --index) {
+        const Step step = begin_step(walk[index], index == 0 && head == first_head);
+        load_queries(work, step);
+        if (starting) {
+          load(v, params_.v, {work.keys, work.head, work.first});
+          if (!kHeldGoesFirst) load_held(work);
+          starting = false;
+        }
+        load(out_grad, params_.out_grad, {work.queries, head, step.first});
+        load_bias(work, step);
+      }
+    }
+  }
+
+  WARPLOOM_INLINE void load_held(const Work& work) {
+    const TileSource& source = kHoldsQueries ? params_.q : params_.k;
+    held().acquire();
+    work_slot() = work;
+    fill(held(), source.map, coordinates(source, {work.span(kSide), work.head, work.first}));
+  }
+
+  /// Acquires the step's slot. The next ticket is drawn as late as its latency can still be hidden,
+  /// since an early draw commits a block that may turn out the busiest.
+  WARPLOOM_INLINE Step begin_step(Step step, bool last) {
+    if (last) {
+      step.flags |= Step::kLast;
+      ticket_ = next_ticket(params_.schedule, ticket_);
+    }
+    walked().acquire();
+    step_slot() = step;
+    return step;
+  }
+
+  WARPLOOM_INLINE void load_queries(const Work& work, const Step& step) {
+    const BackwardBuffers& buffers = params_.buffers;
+    const float* from = buffers.statistics + buffers.padded.index(work, step.head, step.first);
+    const StatisticsTile& to = StepStatistics::at(q.stage());
+    const Barrier& full = fill(
+        q, params_.q.map, coordinates(params_.q, {work.queries, step.head, step.first}), sizeof(to));
+#pragma unroll
+    for (const auto& row : to.rows) {
+      load_bytes(shared_address(row), from, sizeof(row), full);
+      from += buffers.statistic_stride;
+    }
+  }
+
+  /// The forward pass uses a tile of V together with the next tile of K, whose slot is free sooner.
+  WARPLOOM_INLINE void load_late_values() {
+    if (kBackward || !has_late_values_) return;
+    v.acquire();
+    fill(v, params_.v.map, late_values_);
+  }
+
+  WARPLOOM_INLINE void load_bias(const Work& work, const Step& step) {
+    if constexpr (kBiasStages > 0) {
+      const int query = kHoldsQueries ? work.first : step.first;
+      const int key = kHoldsQueries ? step.first : work.first;
+      bias.acquire();
+      fill(bias, params_.bias, Coordinates<4>{key, query, step.head, work.queries.batch});
+    }
+  }
+
+  const HopperParams& params_;
+  int ticket_ = blockIdx.x;
+  Coordinates<kRagged ? 5 : 4> late_values_{};
+  bool has_late_values_ = false;
+};
+
+/// The body of a kernel whose consumer warps each run a KernelConsumer.
+template <class KernelConsumer>
+WARPLOOM_INLINE void run_block(const HopperParams& params) {
+  // The SM's 512 registers for each thread of a warpgroup, in the steps of 8 that it deals them in.
+  constexpr int kPool = 512 / (kGroups + 1) / 8 * 8 * (kGroups + 1);
+  constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / kGroups / 8 * 8;
+  static_assert(KernelConsumer::kSharedEnd <= kSharedBytes);
+
+  if (threadIdx.x == 0) {
+    prefetch(params.q.map), prefetch(params.k.map), prefetch(params.v.map);
+    QueryRing::init(1, kConsumerWarps), KeyRing::init(1, kConsumerWarps);
+    ValueRing::init(1, kConsumerWarps), OutGradRing::init(1, kConsumerWarps);
+    BiasRing::init(1, kConsumerWarps);
+    KernelConsumer::init_rings();
+    publish_barriers();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  const int warp = warp_index();
+  if (warp < kGroupWarps) {
+    shrink_registers_to<kProducerRegisters>();
+    if (warp == 0 && elect_one()) Producer(params).run();
+  } else {
+    grow_registers_to<kConsumerRegisters>();
+    KernelConsumer(params, warp - kGroupWarps).run();
+  }
+}
+
+}  // namespace warploom

@@ -1,0 +1,83 @@
+#pragma once
+
+#include "cuda/kernels/ptx/barrier.cuh"
+#include "cuda/kernels/tile/shared_array.cuh"
+
+namespace warploom {
+
+struct StageBarriers {
+  Barrier full, empty;
+};
+
+/// The barriers of all rings, at the start of shared memory. Layouts with rings follow it.
+using RingBarriers = SharedArray<StageBarriers, 24>;
+
+/// What the first ring of a layout follows.
+template <class Before>
+struct BeforeRings : Before {
+  static constexpr int kBarriersEnd = 0;
+};
+
+/// A queue of kStages slots in shared memory, placed after the ring `Before`. Each writer and each
+/// reader keeps a Ring of its own, which holds only its place in the queue.
+template <class Slot, int kStages, class Before>
+class Ring {
+  using Slots = SharedArray<Slot, kStages, Before>;
+
+ public:
+  static constexpr int kEnd = Slots::kEnd;
+  static constexpr int kBarriersEnd = Before::kBarriersEnd + kStages;
+  static_assert(kBarriersEnd * sizeof(StageBarriers) <= RingBarriers::kEnd);
+
+  /// A TMA producer is one writer. Otherwise both numbers count warps.
+  WARPLOOM_INLINE static void init(int writers, int readers) {
+#pragma unroll
+    for (int index = Before::kBarriersEnd; index < kBarriersEnd; ++index) {
+      RingBarriers::at(index).full.init(writers);
+      RingBarriers::at(index).empty.init(readers);
+    }
+  }
+
+  WARPLOOM_INLINE u32 turn() const { return turn_; }
+  WARPLOOM_INLINE int stage() const { return turn_ % kModulus; }
+  WARPLOOM_INLINE Slot& slot() const { return Slots::at(stage()); }
+
+  /// A writer waits until the slot is free.
+  WARPLOOM_INLINE void acquire() const { barriers().empty.wait(parity() ^ 1); }
+
+  /// A producer moves on. The slot is full once `bytes` have been reported to the barrier returned.
+  WARPLOOM_INLINE const Barrier& promise(int bytes) {
+    Barrier& full = barriers().full;
+    full.arrive_and_expect(bytes);
+    ++turn_;
+    return full;
+  }
+
+  /// A warp has stored its part of the slot, and moves on.
+  WARPLOOM_INLINE void publish() {
+    __syncwarp();
+    barriers().full.arrive(lane() == 0);
+    ++turn_;
+  }
+
+  /// A reader waits until the slot is full.
+  WARPLOOM_INLINE void wait() const { barriers().full.wait(parity()); }
+
+  /// A warp that is `done` with the slot gives it back, and moves on.
+  WARPLOOM_INLINE void release(bool done = true) {
+    barriers().empty.arrive(done && lane() == 0);
+    turn_ += done ? 1 : 0;
+  }
+
+ private:
+  static constexpr u32 kModulus = greater(kStages, 1);
+
+  WARPLOOM_INLINE u32 parity() const { return turn_ / kModulus % 2; }
+  WARPLOOM_INLINE StageBarriers& barriers() const {
+    return RingBarriers::at(Before::kBarriersEnd + stage());
+  }
+
+  u32 turn_ = 0;
+};
+
+}  // namespace warploom
