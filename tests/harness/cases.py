@@ -156,7 +156,8 @@ class Builder:
         query_shape = (*self.lay_out("query", case.queries, case.query_layout), case.heads)
         key_shape = (*self.lay_out("key", case.keys, case.key_layout), case.kv_heads or case.heads)
         value_size = case.head_size if case.value_size is None else case.value_size
-        copied = "left right chunk align scale softcap constant_bias dropout deterministic".split()
+        band = ("left", "right", "chunk", "align")
+        copied = (*band, "scale", "softcap", "constant_bias", "dropout", "deterministic")
         inputs = oracle.Inputs(
             q=self.normal(*query_shape, case.head_size),
             k=self.normal(*key_shape, case.head_size),

@@ -1,0 +1,201 @@
+"""Times attention beside every peer that is installed, and prints ratios and their means."""
+
+import argparse
+import dataclasses
+import fnmatch
+import json
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import warploom as wl
+from warploom.bench import overheads
+from warploom.bench.compile_ahead import compile_ahead
+from warploom.bench.contenders import Contender, find_peers, ours
+from warploom.bench.measure import measure
+from warploom.bench.report import Ratio, Report
+from warploom.bench.timing import Method
+from warploom.bench.workloads import PASS_COSTS, TABLES, Table
+
+JSON_VERSION = 1
+PEERS = ("cudnn", "fa2", "efficient", "flex", "flash_attn", "fa3", "pytorch")
+UNITS = {"cuda": ("TFLOP/s", 1e12), "cpu": ("GFLOP/s", 1e9)}
+OVERHEADS = {"host": ("cuda", "cpu"), "first-use": ("cuda",)}
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add_list(name: str, what: str, **options: Any) -> None:
+        choices = f" ({', '.join(options['choices'])})" if "choices" in options else ""
+        parser.add_argument(
+            name, nargs="+", metavar=name[2:-1].upper(), help=what + choices, **options
+        )
+
+    parser.add_argument("op", choices=["attention"])
+    parser.add_argument("--device", choices=UNITS, help="by default the tables', or else the best")
+    add_list("--tables", "by default all of the device's", choices=[*TABLES, *OVERHEADS])
+    add_list("--cases", "names or patterns, such as 'dense-d128-*'")
+    add_list("--peers", "by default all that are installed", choices=PEERS)
+    add_list("--backends", "ours to force, such as hopper mma mma:99", default=["warploom"])
+    add_list("--passes", "by default forward and train", choices=PASS_COSTS)
+    add_list("--threads", "counts of CPU threads; by default PyTorch's", type=_positive)
+    parser.add_argument("--rounds", type=_positive, default=Method.rounds, help="turns for each")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
+
+
+@dataclasses.dataclass
+class Plan:
+    """Checked arguments."""
+
+    device: torch.device
+    tables: dict[str, Table]
+    overheads: list[str]
+    peers: list[Contender]
+    backends: list[str]
+    method: Method
+
+
+def _choose_device(arguments: argparse.Namespace) -> str:
+    implied = [TABLES[name].device for name in arguments.tables or [] if name in TABLES]
+    device: str = arguments.device or [*implied, "cuda" if torch.cuda.is_available() else "cpu"][0]
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("this needs a CUDA GPU, and PyTorch finds none")
+    return device
+
+
+def _choose_rows(names: list[str], arguments: argparse.Namespace) -> dict[str, Table]:
+    workloads = {workload.name for name in names for workload in TABLES[name].workloads}
+    chosen = set() if arguments.cases else workloads
+    for pattern in arguments.cases or []:
+        if not (matches := fnmatch.filter(workloads, pattern)):
+            raise ValueError(
+                f"no case matches {pattern!r}; there are {', '.join(sorted(workloads))}"
+            )
+        chosen.update(matches)
+    return {
+        name: dataclasses.replace(
+            TABLES[name], workloads=rows, passes=tuple(arguments.passes or TABLES[name].passes)
+        )
+        for name in names
+        if (rows := [workload for workload in TABLES[name].workloads if workload.name in chosen])
+    }
+
+
+def make_plan(arguments: argparse.Namespace) -> Plan:
+    device = _choose_device(arguments)
+    offered = [name for name, table in TABLES.items() if table.device == device]
+    offered += [name for name, devices in OVERHEADS.items() if device in devices]
+    peers = {peer.name: peer for peer in find_peers(torch.device(device))}
+    backends = [name.partition(":")[0] for name in arguments.backends]
+    for kind, asked, known in (
+        ("table", arguments.tables or [], offered),
+        ("peer", arguments.peers or [], list(peers)),
+        ("back end", backends, ["warploom", *wl.backends(device)]),
+    ):
+        if unknown := [name for name in asked if name not in known]:
+            raise ValueError(
+                f"there is no {kind} {unknown[0]} on {device}, only {', '.join(known)}"
+            )
+    for backend in arguments.backends:
+        with ours(backend).setting():  # Checks the cap on shared memory.
+            pass
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        raise ValueError(f"--json needs a file in a folder that exists, not {arguments.json}")
+
+    names = arguments.tables or [n for n in offered if n in TABLES or not arguments.cases]
+    return Plan(
+        device=torch.device(device),
+        tables=_choose_rows([name for name in names if name in TABLES], arguments),
+        overheads=[name for name in names if name in OVERHEADS],
+        peers=[peers[name] for name in arguments.peers or peers],
+        backends=list(dict.fromkeys(arguments.backends)),
+        method=Method(rounds=arguments.rounds),
+    )
+
+
+def _line_up(plan: Plan, table: Table) -> tuple[list[Contender], list[Ratio], list[Ratio]]:
+    """The contenders, references first; the ratios with a column; and those with only a mean."""
+    own = [ours(backend) for backend in plan.backends]
+    if table.deterministic:
+        strict = [ours(backend, deterministic=True) for backend in plan.backends]
+        ratios = [Ratio(a.name, (b.name,)) for a, b in zip(strict, own, strict=True)]
+        return own + strict, ratios, []
+    peers = [peer for peer in plan.peers if any(map(peer.enters, table.workloads))]
+    best = tuple(peer.name for peer in peers if peer.in_pytorch)
+    ratios = [Ratio(name, best) for name in plan.backends if best]
+    each = [Ratio(name, (peer.name,)) for name in plan.backends for peer in peers]
+    return peers + own, ratios, [ratio for ratio in each if ratio not in ratios]
+
+
+def _run_table(plan: Plan, title: str, table: Table, records: list[dict[str, Any]]) -> None:
+    contenders, ratios, more_ratios = _line_up(plan, table)
+    names = [contender.name for contender in contenders]
+    report = Report(title, table.passes, names, ratios, more_ratios, UNITS[table.device])
+    if table.device == "cpu":
+        report.ceiling = overheads.best_matmul_rate(table.workloads[0].dtype, plan.method)
+    report.begin()
+    for workload in table.workloads:
+        row = measure(workload, contenders, plan.device, table.passes, plan.method)
+        report.add(workload, row)
+        records += [
+            {"table": title, "case": workload.name, "pass": pass_name, "contender": name}
+            | {"flops": workload.flops(pass_name), "matmul_rate": report.ceiling, **vars(cell)}
+            for pass_name, cells in row.items()
+            for name, cell in cells.items()
+        ]
+    report.end()
+
+
+def _run_plan(plan: Plan, threads: list[int], results: dict[str, Any]) -> None:
+    if plan.device.type == "cuda":
+        compile_ahead(plan.tables.values(), plan.backends)
+        for name, table in plan.tables.items():
+            _run_table(plan, name, table, results["cells"])
+    else:
+        for count in threads:
+            torch.set_num_threads(count)
+            for name, table in plan.tables.items():
+                _run_table(plan, f"{name}, threads = {count}", table, results["cells"])
+    if "host" in plan.overheads:
+        results["host_seconds"] = overheads.host_time(plan.device, plan.backends)
+    if "first-use" in plan.overheads:
+        results["first_use_seconds"] = overheads.first_use(plan.device, plan.backends)
+
+
+def _describe_host(device: torch.device) -> dict[str, str]:
+    software = {"warploom": wl.__version__, "PyTorch": torch.__version__}
+    if device.type == "cpu":
+        return {"CPU": f"{platform.machine()} with {wl.backends('cpu')[0]}", **software}
+    cudnn: Any = torch.backends.cudnn
+    return {"GPU": torch.cuda.get_device_name(device), **software, "cuDNN": str(cudnn.version())}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 if one of our back ends failed or disagreed, and 2 for bad arguments."""
+    try:
+        plan = make_plan(arguments)
+    except ValueError as error:
+        print(f"warploom bench: {error}", file=sys.stderr)
+        return 2
+    host = _describe_host(plan.device)
+    print(", ".join(f"{name} {value}" for name, value in host.items()), flush=True)
+    results: dict[str, Any] = {"version": JSON_VERSION, "host": host, "method": vars(plan.method)}
+    results["cells"] = []
+    threads = torch.get_num_threads()
+    try:
+        _run_plan(plan, arguments.threads or [threads], results)
+    finally:
+        torch.set_num_threads(threads)
+        if arguments.json:
+            partial = arguments.json.with_name(f".{arguments.json.name}.partial")
+            partial.write_text(json.dumps(results, indent=1) + "\n")
+            partial.replace(arguments.json)
+    return int(any(cell["problem"] and cell["contender"] not in PEERS for cell in results["cells"]))

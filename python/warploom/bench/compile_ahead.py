@@ -1,0 +1,53 @@
+"""Fills the disk cache on all cores, where a table would compile its kernels one by one."""
+
+import concurrent.futures
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from warploom.bench.contenders import ours
+from warploom.bench.measure import make_pass
+from warploom.bench.workloads import Table, Workload
+
+_PATIENCE_SECONDS = 90
+_FEWEST_JOBS = 5  # Starting a process takes as long as a few compilations.
+
+Job = tuple[Workload, str, bool]  # The pass's name, and whether it is deterministic.
+
+
+def compile_ahead(tables: Iterable[Table], backends: Sequence[str]) -> None:
+    """In another process, so that a kernel that faults here costs no row."""
+    jobs = {
+        (workload, pass_name, deterministic)
+        for table in tables
+        for workload in table.workloads
+        for pass_name in table.passes
+        for deterministic in (False, table.deterministic)
+    }
+    if len(jobs) * len(backends) < _FEWEST_JOBS:
+        return
+    # Workloads that differ only in length share their kernels, and would wait for each other.
+    ordered = sorted(jobs, key=lambda job: job[0].keys)
+    child = multiprocessing.get_context("spawn").Process(target=_run_all, args=(ordered, backends))
+    child.start()
+    child.join(_PATIENCE_SECONDS)
+    child.kill()
+
+
+def _run_all(jobs: Sequence[Job], backends: Sequence[str]) -> None:
+    torch.cuda.init()
+    for backend in backends:
+        with ours(backend).setting(), concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(_run, jobs))
+
+
+def _run(job: Job) -> None:
+    workload, pass_name, deterministic = job
+    # `measure` meets any failure again, and reports it.
+    with contextlib.suppress(RuntimeError), torch.autograd.set_multithreading_enabled(False):
+        operands = workload.operands(torch.device("cuda"))
+        attend = ours(deterministic=deterministic).prepare(workload, operands)
+        make_pass(pass_name, attend, operands)()

@@ -1,0 +1,117 @@
+"""What is not a kernel's speed: the host's time a call, first uses, and the CPU's ceiling."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import warploom as wl
+from warploom.bench.contenders import ours
+from warploom.bench.report import print_heading, print_row
+from warploom.bench.timing import Method, time_calls
+from warploom.bench.workloads import WORKLOADS
+
+_CALLS_A_TURN = 200  # Too few to fill the GPU's queue, which would make the host wait.
+_TURNS = 15
+_FIRST_USE_CASE = "dense-d128-s4096-causal"
+
+
+def best_matmul_rate(dtype: torch.dtype, method: Method) -> float:
+    """FLOP/s on the CPU. PyTorch's BLAS is far behind oneDNN on some hosts, so both run."""
+    best = 0.0
+    for size in (1024, 2048):
+        a, b = torch.randn(2, size, size).to(dtype)
+        for product in (torch.nn.functional.linear, _onednn_linear):
+            with contextlib.suppress(RuntimeError, AttributeError):  # This host's oneDNN cannot.
+                call = {"": lambda a=a, b=b, product=product: product(a, b)}
+                best = max(best, 2 * size**3 / time_calls(call, "cpu", method)[""])
+    return best
+
+
+def _onednn_linear(a: torch.Tensor, b: torch.Tensor) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+
+
+def _seconds(call: Callable[[], Any], device: torch.device, count: int = 1) -> float:
+    """The host's time for each of `count` calls, which begin on an idle device."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def host_time(device: torch.device, backends: Sequence[str]) -> dict[str, float]:
+    """Seconds for a causal call without gradients, too small for its kernel to matter."""
+    on_gpu = device.type == "cuda"
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    x = torch.randn(1, 128 if on_gpu else 2, 1, 64, dtype=dtype, device=device)
+    y, causal = x.transpose(1, 2), wl.Mask.causal()
+
+    def turn(name: str) -> float:
+        if name == "pytorch":
+            return _seconds(
+                lambda: scaled_dot_product_attention(y, y, y, is_causal=True), device, _CALLS_A_TURN
+            )
+        with ours(name).setting():
+            return _seconds(lambda: wl.attention(x, x, x, mask=causal), device, _CALLS_A_TURN)
+
+    turns = [{name: turn(name) for name in ("pytorch", *backends)} for _ in range(_TURNS)]
+    seconds = {name: statistics.median(found[name] for found in turns) for name in turns[0]}
+    print_heading(f"Host time a call on {device.type}", ["Contender", "µs", "÷ pytorch"])
+    for name, own in seconds.items():
+        print_row([name, f"{own * 1e6:.1f}", f"{own / seconds['pytorch']:.2f}"])
+    return seconds
+
+
+def first_use(device: torch.device, backends: Sequence[str]) -> dict[str, Any]:
+    """Seconds for the first call of a new process, with an empty kernel cache and a filled one."""
+    print_heading(
+        f"First use, on {_FIRST_USE_CASE}: ms, forward / backward",
+        ["Contender", "compiled", "from the disk cache"],
+    )
+    found = {}
+    for backend in backends:
+        with tempfile.TemporaryDirectory() as cache:
+            runs = {kind: _in_new_process(device, backend, cache) for kind in ("new", "cached")}
+        texts = [" / ".join(f"{1000 * s:.0f}" for s in run.values()) for run in runs.values()]
+        print_row([backend, *(text or "cannot" for text in texts)])
+        found[backend] = runs
+    return found
+
+
+def _in_new_process(device: torch.device, backend: str, cache: str) -> dict[str, float]:
+    code = f"import sys, {__name__} as m; m.print_first_calls(*sys.argv[1:])"
+    child = subprocess.run(
+        [sys.executable, "-c", code, str(device), backend],
+        env=os.environ | {"WARPLOOM_CACHE_DIR": cache},
+        stdout=subprocess.PIPE,
+        check=False,
+    )
+    return {} if child.returncode else dict(json.loads(child.stdout.splitlines()[-1]))
+
+
+def print_first_calls(device_name: str, backend: str) -> None:
+    device, contender, workload = (
+        torch.device(device_name),
+        ours(backend),
+        WORKLOADS[_FIRST_USE_CASE],
+    )
+    operands = workload.operands(device)
+    leaves = [x.requires_grad_() for x in operands[:3]]
+    torch.autograd.grad(leaves[0] * 2, leaves[0], operands.grad_out)  # Autograd's own first use.
+    attend, outs = contender.prepare(workload, operands), []
+    with contender.setting():
+        forward = _seconds(lambda: outs.append(attend(*leaves)), device)
+        backward = _seconds(lambda: torch.autograd.grad(outs, leaves, operands.grad_out), device)
+    print(json.dumps({"forward": forward, "backward": backward}))

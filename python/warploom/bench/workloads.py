@@ -1,0 +1,177 @@
+"""The shapes that we measure, by table."""
+
+import dataclasses
+import itertools
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LAYOUT_BLOCK = 128
+# Each pass's arithmetic, in forward passes.
+PASS_COSTS = {"forward": 1.0, "backward": 2.5, "train": 3.5}
+
+
+class Operands(NamedTuple):
+    """[batch, rows, heads, head size], but for the bias."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    grad_out: Tensor
+    bias: Tensor | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    _: dataclasses.KW_ONLY
+    dtype: torch.dtype = torch.bfloat16
+    causal: bool = False
+    window: int | None = None  # The keys that a causal query sees.
+    packed: int | None = None  # So many random lengths share the one batch entry.
+    density: float | None = None  # Of a random block layout.
+    bias: bool = False  # [1, heads, queries, keys], without a gradient.
+    dropout: float = 0.0
+    forward_only: bool = False
+
+    @property
+    def sparse(self) -> bool:
+        """Whether it has a mask that PyTorch's `is_causal` cannot express."""
+        return bool(self.window or self.packed or self.density)
+
+    def lengths(self) -> list[int]:
+        cuts = random.Random(0).sample(range(1, self.queries), (self.packed or 1) - 1)
+        return [end - begin for begin, end in itertools.pairwise([0, *sorted(cuts), self.queries])]
+
+    def offsets(self, device: torch.device) -> Tensor:
+        offsets = [0, *itertools.accumulate(self.lengths())]
+        return torch.tensor(offsets, dtype=torch.int32, device=device)
+
+    def layout(self) -> Tensor:
+        """Bool, by block. It holds the diagonal, so that every query sees a key."""
+        blocks = self.queries // LAYOUT_BLOCK
+        ranks = torch.rand(blocks, blocks, generator=torch.Generator().manual_seed(0))
+        return ranks.fill_diagonal_(0) <= ranks.quantile(self.density or 1.0)
+
+    def visibility(self, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+        """The mask of a sparse workload, as a function of tensors of queries and keys."""
+        if self.density:
+            layout = self.layout().to(device)
+            return lambda query, key: layout[query // LAYOUT_BLOCK, key // LAYOUT_BLOCK]
+        if window := self.window:
+            return lambda query, key: (key <= query) & (query - key < window)
+        owner = torch.repeat_interleave(torch.tensor(self.lengths())).to(device, torch.int32)
+        if self.causal:
+            return lambda query, key: (owner[query] == owner[key]) & (key <= query)
+        return lambda query, key: owner[query] == owner[key]
+
+    def visible_pairs(self) -> int:
+        """In one head of one batch entry."""
+        if self.density:
+            return int(self.layout().sum()) * LAYOUT_BLOCK**2
+        if not self.causal:
+            return sum(n * n for n in self.lengths()) if self.packed else self.queries * self.keys
+        reaches = ((n, min(n, self.window or n)) for n in self.lengths())
+        return sum(n * reach - reach * (reach - 1) // 2 for n, reach in reaches)
+
+    def flops(self, pass_name: str) -> float:
+        pairs = self.batch * self.heads * self.visible_pairs()
+        return 4 * pairs * self.head_size * PASS_COSTS[pass_name]
+
+    def operands(self, device: torch.device) -> Operands:
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, dtype=self.dtype, device=device)
+
+        like_q = (self.batch, self.queries, self.heads, self.head_size)
+        like_k = (self.batch, self.keys, self.kv_heads, self.head_size)
+        bias = normal(1, self.heads, self.queries, self.keys) if self.bias else None
+        return Operands(normal(*like_q), normal(*like_k), normal(*like_k), normal(*like_q), bias)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    device: str
+    workloads: list[Workload]
+    passes: tuple[str, ...] = ("forward", "train")
+    deterministic: bool = False  # Sets our deterministic mode against our usual one, not peers.
+
+
+def _grid_point(head_size: int, length: int, causal: bool) -> Workload:
+    name = f"dense-d{head_size}-s{length}{'-causal' if causal else ''}"
+    heads = 2048 // head_size
+    return Workload(name, 16384 // length, length, length, heads, heads, head_size, causal=causal)
+
+
+def _cpu_tables(name: str, workloads: list[Workload]) -> dict[str, Table]:
+    return {
+        f"{name}-{suffix}": Table(
+            "cpu",
+            [dataclasses.replace(w, name=f"{w.name}-{suffix}", dtype=dtype) for w in workloads],
+        )
+        for suffix, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
+    }
+
+
+_GRID = [
+    _grid_point(*point)
+    for point in itertools.product((64, 128, 256), (1024, 4096, 16384), (False, True))
+]
+_MODELS = [
+    Workload("llama-gqa", 2, 8192, 8192, 32, 8, 128, causal=True),
+    Workload("flux", 1, 4608, 4608, 24, 24, 128),
+    Workload("vit", 128, 257, 257, 16, 16, 64),
+    Workload("dit-d72", 16, 1024, 1024, 16, 16, 72),
+    Workload("unet-d40", 8, 4096, 4096, 8, 8, 40),
+    Workload("unet-cross", 16, 4096, 77, 10, 10, 64),
+]
+_VARIANTS = [
+    Workload("window", 1, 16384, 16384, 32, 8, 128, causal=True, window=1024),
+    Workload("packed-causal", 1, 32768, 32768, 16, 16, 128, causal=True, packed=32),
+    Workload("packed-short", 1, 32768, 32768, 12, 12, 64, packed=256),
+    Workload("t5-bias", 16, 1024, 1024, 16, 16, 64, bias=True),
+    Workload("bert-dropout", 64, 512, 512, 12, 12, 64, dropout=0.1),
+    Workload("vae-d512", 1, 16384, 16384, 1, 1, 512),
+    Workload("fp32", 8, 2048, 2048, 16, 16, 64, dtype=torch.float32),
+]
+_PATTERNS = [
+    Workload(f"blocks-{percent}", 1, 16384, 16384, 16, 16, 128, density=percent / 100)
+    for percent in (10, 25)
+]
+_CPU = [
+    Workload("dense", 1, 2048, 2048, 8, 8, 64),
+    Workload("causal", 1, 2048, 2048, 8, 8, 128, causal=True),
+    Workload("vit", 8, 197, 197, 12, 12, 64),
+    Workload("causal-short", 4, 512, 512, 12, 12, 64, causal=True),
+    Workload("decode", 4, 1, 4096, 32, 8, 128, forward_only=True),
+]
+_CPU_MASKED = [
+    Workload("window", 1, 4096, 4096, 8, 2, 128, causal=True, window=1024),
+    Workload("packed-causal", 1, 4096, 4096, 4, 4, 128, causal=True, packed=32),
+]
+
+TABLES = {
+    "dense": Table("cuda", _GRID),
+    "models": Table("cuda", _MODELS),
+    "variants": Table("cuda", _VARIANTS),
+    "patterns": Table("cuda", _PATTERNS),
+    "deterministic": Table(
+        "cuda",
+        [*(w for w in _GRID if w.queries == 4096), _MODELS[0]],
+        passes=("backward", "train"),
+        deterministic=True,
+    ),
+    **_cpu_tables("cpu", _CPU),
+    **_cpu_tables("cpu-masked", _CPU_MASKED),
+}
+WORKLOADS = {workload.name: workload for table in TABLES.values() for workload in table.workloads}

@@ -1,0 +1,114 @@
+"""The benchmark counts, compares and reports rightly. No test here depends on a speed."""
+
+import argparse
+import json
+
+import pytest
+import torch
+
+from warploom import bench
+from warploom.bench import command
+from warploom.bench.report import Ratio, Report
+from warploom.bench.workloads import Table
+
+QUICK = bench.Method(rounds=1, turn_seconds=0, pause_seconds=0)
+SMALL = [
+    bench.Workload("plain", 2, 256, 128, 2, 2, 64),
+    bench.Workload("causal", 2, 256, 256, 4, 2, 64, causal=True),
+    bench.Workload("window", 1, 512, 512, 4, 2, 64, causal=True, window=100),
+    bench.Workload("packed", 1, 512, 512, 2, 2, 64, packed=5),
+    bench.Workload("packed-causal", 1, 512, 512, 2, 2, 64, causal=True, packed=5),
+    bench.Workload("blocks", 1, 512, 512, 2, 2, 128, density=0.5),
+    bench.Workload("bias", 2, 256, 256, 2, 2, 64, bias=True),
+    bench.Workload("dropout", 2, 256, 256, 2, 2, 64, dropout=0.1),
+]
+
+
+def run_command(*words):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(["attention", *map(str, words)]))
+
+
+@pytest.mark.parametrize("workload", [w for w in SMALL if w.sparse], ids=lambda w: w.name)
+def test_flops_count_the_visible_pairs(workload):
+    rows = torch.arange(workload.queries)
+    pairs = workload.visibility("cpu")(rows[:, None], rows).sum()
+    assert workload.flops("train") == 3.5 * 4 * pairs * workload.heads * workload.head_size
+
+
+def test_block_layouts_have_their_density():
+    assert bench.WORKLOADS["blocks-10"].layout().float().mean() == pytest.approx(0.1, abs=1e-3)
+
+
+@pytest.mark.parametrize("workload", SMALL, ids=lambda w: w.name)
+def test_contenders_agree(workload, device):
+    # FlexAttention takes too long to compile, and cuDNN to plan more than once.
+    left_out = {"flex"} if workload.name == "plain" else {"flex", "cudnn"}
+    peers = [p for p in bench.find_peers(torch.device(device)) if p.name not in left_out]
+    row = bench.measure(
+        workload, [*peers, bench.ours()], device, ("forward", "backward", "train"), QUICK
+    )
+    for cells in row.values():
+        assert cells["warploom"].trusted_seconds, cells
+        assert not any(cell.seconds and cell.problem for cell in cells.values()), cells
+
+
+def test_a_wrong_or_failing_contender_gets_no_ratio(capsys):
+    def refuse(workload, operands):
+        raise NotImplementedError("no such kernel")
+
+    contenders = [
+        bench.Contender("broken", refuse),
+        bench.ours(),
+        bench.Contender("lazy", lambda workload, operands: lambda q, k, v: q),
+    ]
+    row = bench.measure(SMALL[0], contenders, "cpu", ["forward"], QUICK)
+    ratios = [Ratio("lazy", ("warploom",)), Ratio("warploom", ("broken",))]
+    report = Report("", ["forward"], ["broken", "lazy"], ratios, [], ("FLOP/s", 1))
+    report.add(SMALL[0], row)
+    report.end()
+    text = capsys.readouterr().out
+    assert text.startswith("| plain | cannot |")
+    assert "(wrong) | - | - |" in text
+    assert "NotImplementedError: no such kernel" in text
+    assert "differs from warploom in out" in text
+
+
+def test_means_are_geometric_and_over_the_fastest_peer(capsys):
+    report = Report("", ["train"], [], [Ratio("ours", ("a", "b"))], [], ("FLOP/s", 1))
+    for workload, seconds in zip(SMALL, [(1, 2, 3), (1, 9, 8), (1, None, None)], strict=False):
+        cells = dict(zip(("ours", "a", "b"), map(bench.Cell, seconds), strict=True))
+        report.add(workload, {"train": cells})
+    report.end()
+    assert "| **mean** | 4.00 (2 of 3) |" in capsys.readouterr().out
+
+
+def test_the_command_prints_tables_and_saves_them(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(bench.TABLES, "cpu-fp32", Table("cpu", SMALL))
+    monkeypatch.setattr(command.overheads, "best_matmul_rate", lambda dtype, method: 1e11)
+    path = tmp_path / "results.json"
+    words = ["--tables", "cpu-fp32", "--cases", "pl*", "--backends", "baseline", "--rounds", 1]
+    assert run_command(*words, "--json", path) == 0
+    assert "| Case | pytorch | baseline | baseline ÷ pytorch |" in capsys.readouterr().out
+    saved = json.loads(path.read_text())
+    assert saved["version"] == 1
+    assert [cell["case"] for cell in saved["cells"]] == ["plain"] * 4
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--tables", "dense"], "no table dense on cpu"),
+        (["--cases", "nothing"], "no case matches 'nothing'"),
+        (["--peers", "cudnn"], "no peer cudnn on cpu"),
+        (["--backends", "hopper"], "no back end hopper on cpu"),
+        (["--backends", "baseline:99"], "shared_memory_kb=99"),
+        (["--json", "no/such/folder.json"], "a folder that exists"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(words, message, capsys):
+    assert run_command("--device", "cpu", *words) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert not printed.out
