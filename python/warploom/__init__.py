@@ -5,6 +5,7 @@ from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._pattern import Pattern
 from warploom._stack import get_stack_strides, stack_or_none, unbind
+from warploom._transformers import register_transformers
 from warploom.ops.attention.api import attention
 from warploom.ops.attention.explain import Explanation, backends, explain
 from warploom.ops.attention.parts import Mask, Sequences
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "get_stack_strides",
     "patterns",
+    "register_transformers",
     "scaled_dot_product_attention",
     "stack_or_none",
     "unbind",
