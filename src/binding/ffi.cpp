@@ -90,7 +90,8 @@ TensorView Arguments::tensor(const char* op, const char* name) {
 
 Context Arguments::context(Device device) {
   const DLDevice place = to_dlpack(device);
-  // PyTorch's allocator reuses a block only in stream order, so it may be freed before the work ends.
+  // PyTorch's allocator reuses a block only in stream order, so it may be freed before the work
+  // ends.
   const auto workspace = [this, place](std::size_t bytes) {
     const auto size = static_cast<std::int64_t>(bytes);
     workspaces_.push_back(

@@ -56,11 +56,11 @@ int invoke(Function function, std::span<const TVMFFIAny> arguments, TVMFFIAny* r
 }  // namespace warploom::binding
 
 /// Begins the definition of `_native.library.name`, which reads `arguments` and returns an Any.
-#define WARPLOOM_BIND(name)                                                                      \
-  static ::tvm::ffi::Any bound_##name(::warploom::binding::Arguments& arguments);                \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, int count,  \
-                                                     TVMFFIAny* result) {                        \
-    return ::warploom::binding::invoke(bound_##name, {values, static_cast<std::size_t>(count)},  \
-                                       result);                                                  \
-  }                                                                                              \
+#define WARPLOOM_BIND(name)                                                                     \
+  static ::tvm::ffi::Any bound_##name(::warploom::binding::Arguments& arguments);               \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, int count, \
+                                                     TVMFFIAny* result) {                       \
+    return ::warploom::binding::invoke(bound_##name, {values, static_cast<std::size_t>(count)}, \
+                                       result);                                                 \
+  }                                                                                             \
   static ::tvm::ffi::Any bound_##name([[maybe_unused]] ::warploom::binding::Arguments& arguments)

@@ -1,11 +1,11 @@
-#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/string.h>
 
 #include <string>
 
 #include "binding/ffi.h"
+#include "core/check.h"
 #include "cuda/runtime/disk_cache.h"
-#include "cuda/runtime/gpu.h"
+#include "cuda/runtime/driver.h"
 #include "cuda/runtime/nvrtc.h"
 #include "warploom/version.h"
 
@@ -16,6 +16,12 @@ WARPLOOM_BIND(version) { return std::string(version()); }
 WARPLOOM_BIND(prefer_nvrtc_in) {
   cuda::prefer_nvrtc_in(arguments.value<std::string>());
   return {};
+}
+
+WARPLOOM_BIND(describe_driver) {
+  int version = 0;
+  cuda::driver().check(cuda::driver().version(&version), "report its version");
+  return concat("for CUDA ", version / 1000, '.', version % 1000 / 10);
 }
 
 WARPLOOM_BIND(describe_nvrtc) { return cuda::describe_nvrtc(); }

@@ -34,7 +34,7 @@ def is_direct(arguments: Iterable[Any]) -> bool:
         or torch.autograd._profiler_enabled()
     ):
         return False
-    for argument in arguments:  # noqa: SIM110 - a generator would cost a microsecond more
+    for argument in arguments:
         if type(argument) not in _SCALARS and not _holds_its_values(argument):
             return False
     return True
@@ -43,9 +43,7 @@ def is_direct(arguments: Iterable[Any]) -> bool:
 def records_gradient(*arguments: Any) -> bool:
     """Whether a backward pass may follow. Transforms can hide that a tensor requires one."""
     return torch.is_grad_enabled() and (
-        torch.compiler.is_compiling()
-        or _transformed()
-        or torch._C._any_requires_grad(*arguments)  # type: ignore[attr-defined]
+        torch.compiler.is_compiling() or _transformed() or torch._C._any_requires_grad(*arguments)  # type: ignore[attr-defined]
     )
 
 

@@ -1,4 +1,4 @@
-"""Turns the arguments of `attention` into a `Call`. Checking them is left to C++ where it can be."""
+"""Turns the arguments of `attention` into a `Call`. C++ does most of the checking."""
 
 from typing import Any
 

@@ -143,7 +143,9 @@ def varlen_attn(
         key if rank == 4 else key[None],
         value if rank == 4 else value[None],
         mask=Mask(left=left, right=right),
-        sequences=Sequences(query_offsets=cu_seq_q, **_varlen_keys(cu_seq_k, seqused_k, block_table)),
+        sequences=Sequences(
+            query_offsets=cu_seq_q, **_varlen_keys(cu_seq_k, seqused_k, block_table)
+        ),
         scale=scale,
         return_lse=with_lse,
     )

@@ -1,0 +1,5 @@
+import sys
+
+from warploom.cli import main
+
+sys.exit(main())

@@ -1,0 +1,71 @@
+"""Print what warploom finds on this machine."""
+
+import argparse
+import os
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+import warploom
+from warploom._native import library
+
+
+def _or_why_not(describe: Callable[[], str]) -> str:
+    try:
+        return str(describe())
+    except RuntimeError as error:
+        return f"none: {error}"
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def _gpu(index: int) -> str:
+    gpu = torch.cuda.get_device_properties(index)
+    return (
+        f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors, "
+        f"{gpu.total_memory / 2**30:.0f} GiB"
+    )
+
+
+def _cache() -> str:
+    folder = library.kernel_cache_folder()
+    if not folder:
+        return "none: set WARPLOOM_CACHE_DIR"
+    sizes = [path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()]
+    return f"{folder} ({len(sizes)} files, {sum(sizes) / 1e6:.1f} MB)"
+
+
+def _facts() -> Iterator[tuple[str, str]]:
+    yield "warploom", f"{warploom.__version__} ({Path(warploom.__file__).parent})"
+    yield "Python", platform.python_version()
+    yield "PyTorch", torch.__version__
+    yield "CPU", f"{_cpu_name()}, {torch.get_num_threads()} threads"
+    yield "  back ends", ", ".join(warploom.backends("cpu"))
+    for index in range(torch.cuda.device_count()):
+        yield f"GPU {index}", _gpu(index)
+        yield "  back ends", ", ".join(warploom.backends(f"cuda:{index}"))
+    if not torch.cuda.device_count():
+        yield "GPU", "none that PyTorch can use"
+    yield "CUDA driver", _or_why_not(library.describe_driver)
+    yield "NVRTC", _or_why_not(library.describe_nvrtc)
+    yield "kernel cache", _cache()
+    for name, value in sorted(os.environ.items()):
+        if name.startswith("WARPLOOM_"):
+            yield "setting", f"{name}={value}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for name, fact in _facts():
+        print(f"{name:<14}{fact}")
+    return 0
