@@ -22,6 +22,14 @@ WARPLOOM_INLINE void load_matrices(u32* to, u32 from) {
   }
 }
 
+/// Only the first two matrices.
+WARPLOOM_INLINE void load_two_matrices_transposed(u32* to, u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(to[0]), "=r"(to[1])
+               : "r"(from)
+               : "memory");
+}
+
 /// From sm_90 on.
 WARPLOOM_INLINE void store_matrices(u32 to, const u32* from) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),

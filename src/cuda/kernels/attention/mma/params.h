@@ -1,0 +1,44 @@
+#pragma once
+
+// What the host hands to the mma.sync attention kernels.
+
+#include "cuda/kernels/attention/params.h"
+
+namespace warploom {
+
+struct MmaInputs {
+  AttentionParts parts;
+  HeadTensor q, k, v, out_grad;
+};
+
+struct MmaForwardParams {
+  MmaInputs inputs;
+  Schedule schedule;
+  ForwardOutputs outputs;
+};
+
+/// Fixes the order in which blocks add to the gradients of shared keys. Block b belongs to queue
+/// b % queues, and adds when that queue's counter reaches b / queues.
+struct Turns {
+  int* counters = nullptr;  ///< Null if any order will do.
+  int queues = 1;
+};
+
+struct MmaBackwardParams {
+  MmaInputs inputs;
+  Schedule schedule;
+  BackwardBuffers buffers;
+  WalkSplits walk;
+  KeyGradTensor head_grad, value_grad;  ///< dK and dV, or dQ alone.
+  Turns turns;
+};
+
+struct MmaBiasGradParams {
+  MmaInputs inputs;
+  BackwardBuffers buffers;  ///< By the rows of q, whatever sequences they form.
+  int granules_per_batch;
+  BiasTable grad;
+  int batches, heads, queries, keys;  ///< The gradient's shape. An axis of 1 is summed over.
+};
+
+}  // namespace warploom

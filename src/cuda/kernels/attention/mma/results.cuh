@@ -1,0 +1,131 @@
+#pragma once
+
+// How the gradients of q, k and v leave the mma.sync backward kernel.
+
+#include "cuda/kernels/attention/dropout.cuh"
+#include "cuda/kernels/attention/mma/rows.cuh"
+#include "cuda/kernels/ptx/atomic.cuh"
+
+namespace warploom {
+
+constexpr int kHeadShare = kTiling.share_of(kHeadSize), kValueShare = kTiling.share_of(kValueSize);
+
+using HeadGrads = WarpTile<kWarpRows, kHeadShare>;
+using ValueGrads = WarpTile<kWarpRows, kValueShare>;
+
+/// Which of the block's rows a warp has, and which of their columns.
+struct WarpPlace {
+  int row = warp_index() / kColumnWarps * kWarpRows;
+  int share = kColumnWarps == 1 ? 0 : warp_index() % kColumnWarps;
+
+  WARPLOOM_INLINE int head_column() const { return result_share() * kHeadShare; }
+  WARPLOOM_INLINE int value_column() const { return result_share() * kValueShare; }
+
+ private:
+  WARPLOOM_INLINE int result_share() const { return blockIdx.x % kSlices * kColumnWarps + share; }
+};
+
+/// Adds dS' K to the sums of the step's queries. The warps divide that product afresh, into parts
+/// as square as they can be.
+template <class SharedScores>
+WARPLOOM_INLINE void add_query_grads(const BackwardBuffers& buffers, const Work& work,
+                                     const Step& step, const SharedScores& grads) {
+  static_assert(kRole != Role::kAllGrads || (kSlices == 1 && kResidence != Residence::kGlobal));
+  constexpr int kWarps = kThreads / kWarpSize;
+  constexpr int kDown = clamped(kStepRows / 32, 1, kWarps), kAcross = kWarps / kDown;
+  constexpr int kRows = kStepRows / kDown;
+  constexpr int kColumns = kAcross == 1 ? kHeadSize : round_up(ceil_div(kHeadColumns, kAcross), 8);
+  constexpr int kRun =
+      kColumns % 64 == 0 ? 64 : kColumns;  // As much as the registers have room for.
+  constexpr bool kOverhangs = kAcross * kColumns > kHeadSize;
+  const int row = warp_index() / kAcross * kRows, first = warp_index() % kAcross * kColumns;
+
+#pragma unroll 1
+  for (int done = 0; done < kColumns; done += kRun) {
+    const int column = first + done;
+    if (kOverhangs && column >= kHeadSize) return;
+    auto part = product<kRows, kRun, kOwnRows>(transposed(grads.from(0, row)),
+                                               OwnHeads::matrix().from(0, column));
+    float* sums = query_grad_sums(buffers, work, step.head, step.first + row, column);
+    part.for_each([&](auto& fragment, int index) {
+#pragma unroll
+      for (int i = 0; i < fragment.kSize; i += 4) {
+        if (kOverhangs && column + column_of(i) >= kHeadSize) continue;
+        add_to_warp_sums(sums + index * kFragmentRows * kHeadSize + i * kWarpSize, &fragment[i]);
+      }
+    });
+  }
+}
+
+/// Adds those of a fragment's rows that lie in `chosen`.
+template <class Rows, int kColumns>
+WARPLOOM_INLINE void add_rows(const Rows& to, const Fragment<kColumns>& from, Interval chosen) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = lane_row() + 8 * half;
+    if (row < chosen.begin || row >= min(chosen.end, to.rows)) continue;
+    float* start = to.at(row, lane_column());
+#pragma unroll
+    for (int i = 0; i < from.kSize; ++i) {
+      if (half_of(i) == half && column_of(i) < to.columns) atomicAdd(start + column_of(i), from[i]);
+    }
+  }
+}
+
+/// Calls add(some of the block's rows) until all are covered: in an order that never varies, if
+/// there are turns. Blocks start in the order of their index, so none waits for one that cannot
+/// run.
+template <class Add>
+WARPLOOM_INLINE void add_in_turn(const MmaBackwardParams& params, const Work& work, Add add) {
+  const Turns& turns = params.turns;
+  const bool ordered = turns.counters != nullptr;
+  volatile int* counter = turns.counters + blockIdx.x % turns.queues;
+  const int turn = blockIdx.x / turns.queues;
+  while (ordered && threadIdx.x == 0 && *counter != turn) continue;
+  // A table may name one page twice, so even a tile's pages must take turns.
+  const int run = ordered && kPaged ? params.inputs.parts.pages.page_size : kOwnRows;
+  for (int first = kPaged ? -((work.keys.start + work.first) % run) : 0;; first += run) {
+    if (ordered) __threadfence(), __syncthreads();
+    if (first >= kOwnRows) break;
+    add(Interval{first, first + run});
+  }
+  if (ordered && threadIdx.x == 0) __threadfence(), *counter = turn + 1;
+}
+
+template <class HeadGrads, class ValueGrads>
+WARPLOOM_INLINE void write_gradients(const MmaBackwardParams& params, const Work& work,
+                                     const WarpPlace& warp, HeadGrads& head_grads,
+                                     ValueGrads& value_grads) {
+  const AttentionParts& parts = params.inputs.parts;
+  head_grads.for_each([&](auto& fragment, int) { fragment.scale(parts.scale); });
+  value_grads.for_each([&](auto& fragment, int) { fragment.scale(keep_scale(parts)); });
+
+  // Calls write(rows in memory, fragment, its first row in the block) for all the warp's results.
+  const auto for_each_result = [&](auto write) {
+    using Result = Either<kSplit || kSharedKeys, float, Element>;
+    head_grads.for_each([&](const auto& heads, int i) {
+      const int row = warp.row + i * kFragmentRows;
+      const OwnCorner corner{parts, work, work.head, work.first + row};
+      auto head_rows = corner.in<Result, kHeadSize>(params.head_grad.tensor, warp.head_column());
+      if (kSplit) head_rows.data += work.split * params.head_grad.split_stride;
+      write(head_rows, heads, row);
+      if constexpr (kOwnsKeys) {
+        auto value_rows =
+            corner.in<Result, kValueSize>(params.value_grad.tensor, warp.value_column());
+        if (kSplit) value_rows.data += work.split * params.value_grad.split_stride;
+        write(value_rows, value_grads.fragments[i], row);
+      }
+    });
+  };
+  if constexpr (kSharedKeys) {
+    add_in_turn(params, work, [&](auto chosen) {
+      for_each_result([&](const auto& to, const auto& fragment, int row) {
+        add_rows(to, fragment, Interval{chosen.begin - row, chosen.end - row});
+      });
+    });
+  } else {
+    for_each_result([](const auto& to, const auto& fragment, int) { store(to, fragment); });
+  }
+}
+
+}  // namespace warploom

@@ -1,0 +1,142 @@
+#pragma once
+
+// How rows of q, k, v and out's gradient reach the tensor cores in every mma.sync attention kernel.
+
+#include "cuda/kernels/attention/mma/params.h"
+#include "cuda/kernels/attention/mma/tiling.h"
+#include "cuda/kernels/attention/walk.cuh"
+#include "cuda/kernels/tile/shared_matrix.cuh"
+
+namespace warploom {
+
+using Format = OperandFormat<Element, kPieces>;
+
+constexpr Role kRole = static_cast<Role>(kRoleNumber);
+constexpr Residence kResidence = static_cast<Residence>(kResidenceNumber);
+constexpr Tiling kTiling{kOwnRows, kStepRows, kRowWarps, kColumnWarps,
+                         kSlices,  kStages,   kResidence};
+constexpr SharedPlan kShared(kRole, kTiling, {kHeadSize, kValueSize, kPieces});
+
+constexpr bool kOwnsKeys = kRole == Role::kKeyGrads || kRole == Role::kAllGrads;
+constexpr Side kOwnSide = kOwnsKeys ? Side::kKeys : Side::kQueries;
+constexpr int kThreads = kTiling.warps() * kWarpSize, kWarpRows = kOwnRows / kRowWarps;
+constexpr int kHeadColumns = kShared.head_columns, kValueColumns = kShared.value_columns;
+
+using OwnWalk = Walk<kOwnSide, kOwnRows, kStepRows>;
+using Place = ScorePlace<kOwnSide>;
+
+extern __shared__ __align__(128) float shared_floats[];
+
+WARPLOOM_INLINE u32 shared_at(int offset) { return shared_address(shared_floats) + offset; }
+
+/// Like GlobalRows, for keys that lie in pages.
+template <class T>
+struct PagedRows {
+  const PageTable& pages;
+  const HeadTensor& tensor;
+  T* data;  ///< The corner's head and column, in the first row of the pool.
+  int sequence, first;
+  int rows, columns;
+
+  WARPLOOM_INLINE T* at(int row, int column) const {
+    const KeyPlace place = row < rows ? pages.find(sequence, first + row) : KeyPlace{0, 0};
+    return data + place.batch * tensor.batch_stride + place.row * tensor.row_stride + column;
+  }
+  WARPLOOM_INLINE bool holds(int row, int column) const { return row < rows && column < columns; }
+};
+
+/// One head of one side of a work's sequence, from a row on.
+template <Side kSide>
+struct Corner {
+  const AttentionParts& parts;
+  const Work& work;
+  int head;  ///< A kv head if the side is the keys.
+  int row;
+
+  template <class T, int kSize>
+  WARPLOOM_INLINE auto in(const HeadTensor& tensor, int column = 0) const {
+    Span span = work.span(kSide);
+    span.length = visibility_of(parts, work).length(kSide);
+    if constexpr (kPaged && kSide == Side::kKeys) {
+      T* data = static_cast<T*>(tensor.data) + head * tensor.head_stride + column;
+      return PagedRows<T>{parts.pages,       tensor,        data, work.sequence, span.start + row,
+                          span.length - row, kSize - column};
+    } else {
+      return rows_from<T, kSize>(tensor, span, head, row, column);
+    }
+  }
+  WARPLOOM_INLINE auto heads(const MmaInputs& inputs) const {
+    return in<const Element, kHeadSize>(kSide == Side::kQueries ? inputs.q : inputs.k);
+  }
+  WARPLOOM_INLINE auto values(const MmaInputs& inputs, int column = 0) const {
+    return in<const Element, kValueSize>(kSide == Side::kQueries ? inputs.out_grad : inputs.v,
+                                         column);
+  }
+};
+
+using OwnCorner = Corner<kOwnSide>;
+using StepCorner = Corner<opposite(kOwnSide)>;
+
+/// The block's own rows of one tensor, wherever kResidence puts them.
+template <int kOffset, int kSize, int kColumns>
+struct OwnRows {
+  WARPLOOM_INLINE static SharedMatrix<Format, kOwnRows, kColumns> matrix() {
+    return {shared_at(kOffset)};
+  }
+
+  template <class Rows>
+  WARPLOOM_INLINE static void start_fill(const Rows& rows) {
+    if constexpr (kResidence != Residence::kGlobal) matrix().template start_fill<kThreads>(rows);
+  }
+  WARPLOOM_INLINE static void finish_fill() {
+    if constexpr (kResidence != Residence::kGlobal) matrix().template finish_fill<kThreads>();
+  }
+
+  /// The rows of the warp that begins at `warp_row`, as a left operand.
+  template <class Rows>
+  WARPLOOM_INLINE static auto operand(const Rows& rows, int warp_row) {
+    if constexpr (kResidence == Residence::kGlobal) {
+      return GlobalOperand<Format, kWarpRows, kSize>(rows, warp_row);
+    } else if constexpr (kResidence == Residence::kRegisters) {
+      return RegisterOperand<Format, kWarpRows, kColumns>(matrix().from(warp_row));
+    } else {
+      return matrix().from(warp_row);
+    }
+  }
+};
+
+using OwnHeads = OwnRows<kShared.own_heads, kHeadSize, kHeadColumns>;
+using OwnValues = OwnRows<kShared.own_values, kValueSize, kValueColumns>;
+
+/// One step's rows of the other side.
+struct Stage {
+  SharedMatrix<Format, kStepRows, kHeadColumns> heads;
+  SharedMatrix<Format, kStepRows, kValueColumns> values;
+
+  WARPLOOM_INLINE explicit Stage(int index)
+      : heads{shared_at(kShared.step_heads + index * kShared.stage_bytes)},
+        values{shared_at(kShared.step_values + index * kShared.stage_bytes)} {}
+
+  WARPLOOM_INLINE void start_fill(const MmaInputs& inputs, const StepCorner& corner,
+                                  int value_column = 0) const {
+    heads.start_fill<kThreads>(corner.heads(inputs));
+    values.start_fill<kThreads>(corner.values(inputs, value_column));
+  }
+  WARPLOOM_INLINE void finish_fill() const {
+    heads.finish_fill<kThreads>();
+    values.finish_fill<kThreads>();
+  }
+};
+
+WARPLOOM_INLINE int stage_after(int stage) { return kStages == 1 ? 0 : stage ^ 1; }
+
+/// Returns once every warp can read the fills that `finish` completes, and has done with all that
+/// it read before.
+template <class Finish>
+WARPLOOM_INLINE void await_fills(Finish finish) {
+  wait_for_copies();
+  finish();
+  __syncthreads();
+}
+
+}  // namespace warploom

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "cuda/kernels/ptx/element.cuh"
+
+namespace warploom {
+
+/// sums (16 x 8 floats) += left (16 x 16) times right (16 x 8).
+template <class T>
+WARPLOOM_INLINE void mma(float* sums, const u32* left, const u32* right) {
+#define WARPLOOM_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
+  if constexpr (kSame<T, Half>) {
+    WARPLOOM_MMA("f16");
+  } else {
+    WARPLOOM_MMA("bf16");
+  }
+#undef WARPLOOM_MMA
+}
+
+}  // namespace warploom

@@ -1,0 +1,202 @@
+#pragma once
+
+// Matrix products by one warp. An operand is anything that hands out 16 x 16 blocks:
+//   left(row, depth)              for the block at those multiples of 16
+//   right<kWhole>(depth, column)  likewise; only its first 8 columns unless kWhole
+
+#include "cuda/kernels/ptx/mma.cuh"
+#include "cuda/kernels/tile/fragment.cuh"
+
+namespace warploom {
+
+/// How numbers of type T enter a tensor core. A float is the sum of bfloat16 pieces, each holding 8
+/// more of its 24 bits.
+template <class T, int kPieceCount>
+struct OperandFormat {
+  static_assert(kSame<T, float> == (kPieceCount > 1));
+  static constexpr int kPieces = kPieceCount;
+  using Number = T;
+  using Piece = Either<kSame<T, float>, BFloat16, T>;
+};
+
+/// A thread's four pairs of a block.
+template <class Format>
+struct Block {
+  static constexpr int kPieces = Format::kPieces;
+
+  u32 pairs[kPieces][4];
+
+  WARPLOOM_INLINE void set(int pair, float low, float high) {
+#pragma unroll
+    for (int piece = 0; piece < Format::kPieces; ++piece) {
+      pairs[piece][pair] = pack<typename Format::Piece>(low, high);
+      const float2 taken = unpack<typename Format::Piece>(pairs[piece][pair]);
+      low -= taken.x, high -= taken.y;
+    }
+  }
+};
+
+/// A warp's kRows x kColumns floats.
+template <int kRows, int kColumns>
+struct WarpTile {
+  static constexpr int kFragments = kRows / kFragmentRows;
+
+  Fragment<kColumns> fragments[kFragments];
+
+  /// Calls visit(a fragment, its index).
+  template <class Visit>
+  WARPLOOM_INLINE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) visit(fragments[i], i);
+  }
+};
+
+/// A warp's tile as a left operand. With kDropNegative, negative elements count as zero.
+template <class Format, bool kDropNegative, int kRows, int kColumns>
+struct RoundedTile {
+  const WarpTile<kRows, kColumns>& tile;
+
+  WARPLOOM_INLINE Block<Format> left(int row, int depth) const {
+    Block<Format> block;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const float* two = &tile.fragments[row / kFragmentRows].values[depth / 2 + 2 * pair];
+      if constexpr (!kDropNegative) {
+        block.set(pair, two[0], two[1]);
+      } else if constexpr (Format::kPieces == 1) {
+        block.pairs[0][pair] = pack_positive<typename Format::Piece>(two[0], two[1]);
+      } else {
+        block.set(pair, two[0] < 0 ? 0 : two[0], two[1] < 0 ? 0 : two[1]);
+      }
+    }
+    return block;
+  }
+};
+
+template <class Format, bool kDropNegative = false, int kRows, int kColumns>
+WARPLOOM_INLINE auto as_operand(const WarpTile<kRows, kColumns>& tile) {
+  return RoundedTile<Format, kDropNegative, kRows, kColumns>{tile};
+}
+
+/// A left operand that is read once, and then stays in registers.
+template <class Format, int kRows, int kDepth>
+class RegisterOperand {
+ public:
+  template <class Source>
+  WARPLOOM_INLINE explicit RegisterOperand(const Source& source) {
+#pragma unroll
+    for (int row = 0; row < kRows; row += 16) {
+#pragma unroll
+      for (int depth = 0; depth < kDepth; depth += 16) {
+        blocks_[row / 16][depth / 16] = source.left(row, depth);
+      }
+    }
+  }
+
+  WARPLOOM_INLINE Block<Format> left(int row, int depth) const {
+    return blocks_[row / 16][depth / 16];
+  }
+
+ private:
+  Block<Format> blocks_[kRows / 16][kDepth / 16];
+};
+
+/// A left operand for which there is no room on the chip, read from global memory at every use.
+/// Its rows hold kSize numbers.
+template <class Format, int kRows, int kSize>
+class GlobalOperand {
+  using Number = typename Format::Number;
+
+ public:
+  template <class Rows>
+  WARPLOOM_INLINE GlobalOperand(const Rows& source, int first_row) {
+#pragma unroll
+    for (int i = 0; i < kRows / 8; ++i) {
+      const int row = first_row + 8 * i + lane_row();
+      rows_[i] = source.holds(row, 0) ? source.at(row, lane_column()) : nullptr;
+    }
+  }
+
+  WARPLOOM_INLINE Block<Format> left(int row, int depth) const {
+    Block<Format> block;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const Number* start = rows_[row / 8 + half_of(2 * pair)];
+      const int column = depth + column_of(2 * pair);
+      const bool exists = start != nullptr && column < kSize;
+      if constexpr (Format::kPieces == 1) {
+        block.pairs[0][pair] = exists ? *reinterpret_cast<const u32*>(start + column) : 0;
+      } else {
+        const float2 two = exists ? *reinterpret_cast<const float2*>(start + column) : float2{};
+        block.set(pair, two.x, two.y);
+      }
+    }
+    return block;
+  }
+
+ private:
+  const Number* rows_[kRows / 8];
+};
+
+/// Adds the product of two blocks to the kWidth columns (8 or 16) of a fragment that begin at
+/// `sums`.
+template <int kWidth, class Format>
+WARPLOOM_INLINE void add_block_product(float* sums, const Block<Format>& left,
+                                       const Block<Format>& right) {
+  const auto add_term = [&](float* to, int left_piece, int right_piece) {
+#pragma unroll
+    for (int half = 0; half < kWidth / 8; ++half) {
+      mma<typename Format::Piece>(to + 4 * half, left.pairs[left_piece],
+                                  right.pairs[right_piece] + 2 * half);
+    }
+  };
+  if constexpr (Format::kPieces == 1) {
+    add_term(sums, 0, 0);
+  } else {
+    // Tensor cores round sums towards zero, which would build up along a row. So they see only one
+    // block's terms, smallest first. Terms beyond the last piece's size are below its rounding.
+    float terms[kWidth / 2] = {};
+#pragma unroll
+    for (int order = Format::kPieces - 1; order >= 0; --order) {
+#pragma unroll
+      for (int piece = 0; piece <= order; ++piece) add_term(terms, piece, order - piece);
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] += terms[i];
+  }
+}
+
+/// sums += left (kRows x kDepth) times right (kDepth x kColumns).
+template <int kDepth, int kRows, int kColumns, class Left, class Right>
+WARPLOOM_INLINE void accumulate(WarpTile<kRows, kColumns>& sums, const Left& left,
+                                const Right& right) {
+  static_assert(kDepth % 16 == 0);
+  using LeftBlock = decltype(left.left(0, 0));
+  // Deep products of pieces would take seconds to compile. Their operands are never in registers.
+  constexpr int kUnrolled = LeftBlock::kPieces > 1 && kDepth > 128 ? 4 : kDepth / 16;
+#pragma unroll kUnrolled
+  for (int depth = 0; depth < kDepth; depth += 16) {
+    LeftBlock blocks[kRows / kFragmentRows];
+    sums.for_each([&](auto&, int i) { blocks[i] = left.left(i * kFragmentRows, depth); });
+    const auto add_columns = [&]<int kWidth>(int column) {
+      const auto block = right.template right<kWidth == 16>(depth, column);
+      sums.for_each([&](auto& fragment, int i) {
+        add_block_product<kWidth>(&fragment[column / 2], blocks[i], block);
+      });
+    };
+#pragma unroll
+    for (int column = 0; column + 16 <= kColumns; column += 16) {
+      add_columns.template operator()<16>(column);
+    }
+    if constexpr (kColumns % 16 != 0) add_columns.template operator()<8>(kColumns - 8);
+  }
+}
+
+template <int kRows, int kColumns, int kDepth, class Left, class Right>
+WARPLOOM_INLINE WarpTile<kRows, kColumns> product(const Left& left, const Right& right) {
+  WarpTile<kRows, kColumns> sums{};
+  accumulate<kDepth>(sums, left, right);
+  return sums;
+}
+
+}  // namespace warploom
