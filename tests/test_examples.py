@@ -1,0 +1,39 @@
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_example(name, *arguments, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    return runpy.run_path(str(ROOT / "examples" / name))["main"]()
+
+
+@pytest.mark.skipif(
+    not (shutil.which("cmake") and (ROOT / "build" / "libwarploom.so").exists()),
+    reason="needs CMake and the build folder",
+)
+def test_a_cpp_program_finds_the_installed_package(tmp_path):
+    prefix, build = tmp_path / "prefix", tmp_path / "build"
+    run("cmake", "--install", ROOT / "build", "--prefix", prefix)
+    run("cmake", "-S", ROOT / "examples" / "cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", build)
+    lines = run(build / "causal_attention").splitlines()
+    assert lines[1:] == ["out: 1 1.5 2 2.5", "gradient of v: 2.08333 1.08333 0.583333 0.25"]
+
+
+def test_training_follows_pytorchs_loss_curve(monkeypatch, capsys):
+    size = ["--layers=1", "--width=64", "--vocabulary=256", "--length=32", "--batch=2", "--steps=6"]
+    assert run_example("train_gpt2.py", *size, "--device=cpu", monkeypatch=monkeypatch) == 0
+    assert "ms a step" in capsys.readouterr().out
