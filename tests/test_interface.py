@@ -1,4 +1,4 @@
-"""What the Python layer itself decides: its errors, forced back ends, `explain` and the fallback."""
+"""What the Python layer itself decides: errors, forced back ends, `explain` and the fallback."""
 
 import pytest
 import torch

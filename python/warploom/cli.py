@@ -9,6 +9,7 @@ import warploom
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments) -> exit status`.
 COMMANDS = {
     "info": "warploom._info",
+    "bench": "warploom.bench.command",
 }
 
 

@@ -18,6 +18,7 @@ Attention read_call(Arguments& from) {
   call.score.softcap = from.optional<float>();
   call.dropout = {.rate = from.value<float>(), .seed = tensor(from, "seed")};
   call.deterministic = from.value<bool>();
+  from.value<bool>();  // heads_first, which shows in the strides of out.
   call.mask = {.left = from.optional<std::int64_t>(),
                .right = from.optional<std::int64_t>(),
                .chunk = from.optional<std::int64_t>(),

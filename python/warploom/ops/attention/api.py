@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from warploom.ops.attention import kernels, operators
+from warploom.ops.attention import operators
 from warploom.ops.attention.lowering import lower
 from warploom.ops.attention.parts import Mask, Sequences
-from warploom.ops.operator import is_direct, records_gradient
 
 
 def attention(
@@ -65,8 +64,4 @@ def attention(
         sinks=sinks,
         deterministic=deterministic,
     )
-    for_backward = records_gradient(*call[:5])
-    if not (return_lse or for_backward) and is_direct(call):
-        return kernels.infer(call)
-    out, lse, _ = operators.forward(*call, for_backward)
-    return (out, lse) if return_lse else out
+    return operators.attend(call, return_lse)

@@ -19,6 +19,7 @@ class Call(NamedTuple):
     dropout: float = 0.0
     seed: Tensor | None = None
     deterministic: bool = False
+    heads_first: bool = False  # The output's memory is laid out [batch, heads, queries, size].
 
     left: int | None = None
     right: int | None = None

@@ -35,12 +35,19 @@ def check(call: Call) -> None:
             raise ValueError(f"attention: {name} is {operand.dtype}, but q is {call.q.dtype}")
 
 
+def _empty_out(call: Call) -> Tensor:
+    batch, queries, heads, _ = call.q.shape
+    shape = (batch, queries, heads, call.v.shape[3])
+    if call.heads_first:
+        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=call.q.dtype, device=call.q.device)
+    return call.q.new_empty(*shape)
+
+
 def empty_result(call: Call, for_backward: bool) -> Result:
     q = call.q
     batch, queries, heads, _ = q.shape
     lse = q.new_empty(batch, heads, queries, dtype=torch.promote_types(q.dtype, torch.float32))
-    out = q.new_empty(batch, queries, heads, call.v.shape[3])
-    return Result(out, lse, torch.empty_like(lse) if for_backward else None)
+    return Result(_empty_out(call), lse, torch.empty_like(lse) if for_backward else None)
 
 
 def forward(call: Call, for_backward: bool) -> Result:
@@ -55,8 +62,7 @@ def forward(call: Call, for_backward: bool) -> Result:
 
 def infer(call: Call) -> Tensor:
     """`forward` without the LSE, for the least work on the host."""
-    batch, queries, heads, _ = call.q.shape
-    out = call.q.new_empty(batch, queries, heads, call.v.shape[3])
+    out = _empty_out(call)
     _, refusal = try_native(_native_forward, *call, out, None, None)
     return forward(call, for_backward=False).out if refusal else out
 

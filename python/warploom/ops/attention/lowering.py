@@ -153,6 +153,7 @@ def lower(
     sinks: Tensor | None = None,
     deterministic: bool = False,
     seed: Tensor | None = None,
+    heads_first: bool = False,
 ) -> Call:
     """Applies autocast, and draws a seed for dropout unless one is given."""
     _require_operands(q, k, v)
@@ -172,5 +173,5 @@ def lower(
         seed = draw_seed(q.device)
     masking = _NO_MASK if mask is None else _lower_mask(mask, q)
     scoring = (bias, sinks, alibi, scale, softcap)
-    call = Call(q, k, v, *scoring, dropout, seed, bool(deterministic), *masking)
+    call = Call(q, k, v, *scoring, dropout, seed, bool(deterministic), heads_first, *masking)
     return call if sequences is None else _with_tables(call, sequences)

@@ -105,6 +105,15 @@ forward = Operator(
 )
 
 
+def attend(call: Call, return_lse: bool = False) -> Any:
+    """The output, or that and the LSE, by the shortest way that is open."""
+    for_backward = records_gradient(*call[:5])
+    if not (return_lse or for_backward) and is_direct(call):
+        return kernels.infer(call)
+    out, lse, _ = forward(*call, for_backward)
+    return (out, lse) if return_lse else out
+
+
 def _flops(arguments: tuple[Any, ...], *, over_keys: int, over_values: int) -> int:
     """Of so many products as wide as k, and as v. Masked pairs count, as they do in PyTorch."""
     call = Call(*arguments[:_FIELDS])

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention.api import attention
+from warploom.ops.attention.lowering import lower
+from warploom.ops.attention.operators import attend
 from warploom.ops.attention.parts import Mask, Sequences
 
 _CAUSAL = Mask.causal("top_left")
@@ -82,9 +84,17 @@ def scaled_dot_product_attention(
     outer = None
     if not _is_plain_batch(query, key, value, enable_gqa):
         query, key, value, attn_mask, outer = _broadcast(query, key, value, attn_mask, enable_gqa)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out: Tensor = attention(q, k, v, mask=mask, bias=attn_mask, scale=scale, dropout=dropout_p)
-    out = out.transpose(1, 2)
+    call = lower(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        mask=mask,
+        bias=attn_mask,
+        scale=scale,
+        dropout=dropout_p,
+        heads_first=query.stride(1) > query.stride(2),
+    )
+    out: Tensor = attend(call).transpose(1, 2)
     return out if outer is None else out.view(*outer, *out.shape[2:])
 
 
