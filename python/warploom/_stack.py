@@ -5,6 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _hides_storage() -> bool:
+    """Whether a compiler or a transform stands between tensors and their memory."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def _new_axis(name: str, dim: int, rank: int) -> int:
@@ -17,9 +27,9 @@ def get_stack_strides(tensors: Sequence[Tensor], dim: int) -> tuple[int, ...] | 
     """The strides of `torch.stack(tensors, dim)` if it already exists in memory, else None.
 
     It does when two or more tensors of one shape, dtype and strides lie in one storage at equal,
-    ascending steps. Under `torch.compile`, which chooses storage itself, the answer is None.
+    ascending steps. Under `torch.compile` and `torch.func` the answer is None.
     """
-    if len(tensors) < 2 or torch.compiler.is_compiling():
+    if len(tensors) < 2 or _hides_storage():
         return None
     first = tensors[0]
     axis = _new_axis("get_stack_strides", dim, first.ndim)
@@ -80,7 +90,7 @@ def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
 
     Attention's do, when q, k and v are views of one tensor.
     """
-    if torch.compiler.is_compiling() or not (x.requires_grad and torch.is_grad_enabled()):
+    if _hides_storage() or not (x.requires_grad and torch.is_grad_enabled()):
         return x.unbind(dim)
     views: tuple[Tensor, ...] = _Unbind.apply(x, dim)
     return views

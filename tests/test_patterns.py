@@ -1,0 +1,100 @@
+"""The mask generators, against their definitions written out pair by pair."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from warploom import patterns
+
+
+def by_pairs(sizes, rule):
+    cells = list(itertools.product(*map(range, sizes)))
+    return torch.tensor([[rule(a, b) for b in cells] for a in cells])
+
+
+def axes(a, b):
+    return zip(a, b, strict=True)
+
+
+@pytest.mark.parametrize("sizes", [(9,), (4, 7), (3, 1, 5), (2, 3, 2, 3)])
+@pytest.mark.parametrize(
+    ("generator", "options", "rule"),
+    [
+        (patterns.distances, {}, math.dist),
+        (patterns.local, {"distance": 2}, lambda a, b: math.dist(a, b) < 2),
+        (
+            patterns.local,
+            {"distance": 2, "p": math.inf},
+            lambda a, b: all(abs(x - y) < 2 for x, y in axes(a, b)),
+        ),
+        (patterns.gaussian, {"sigma": 1.5}, lambda a, b: math.exp(-(math.dist(a, b) ** 2) / 4.5)),
+        (patterns.axial, {}, lambda a, b: sum(x != y for x, y in axes(a, b)) <= 1),
+        (patterns.dilated, {"step": 2}, lambda a, b: all((x - y) % 2 == 0 for x, y in axes(a, b))),
+        (
+            patterns.swin,
+            {"window": 3, "shift": 1},
+            lambda a, b: all((x - 1) // 3 == (y - 1) // 3 for x, y in axes(a, b)),
+        ),
+    ],
+)
+def test_grid_generators(sizes, generator, options, rule):
+    torch.testing.assert_close(generator(*sizes, **options), by_pairs(sizes, rule))
+
+
+def test_a_neighbourhood_keeps_its_edge_far_from_the_origin():
+    assert patterns.local(4500, distance=3)[-1].sum() == 3
+
+
+def test_alibi_uses_the_published_slopes():
+    # Six heads: 2^-2, 2^-4, 2^-6 and 2^-8, then 2^-1 and 2^-3.
+    mask = patterns.alibi(6, 2, 300, threshold=1)
+    assert mask[:, 0].sum(-1).tolist() == [4, 16, 64, 256, 2, 8]
+    assert mask[4, 1, :4].tolist() == [True, True, True, False]
+
+
+def test_global_tokens():
+    mask = patterns.global_tokens(torch.tensor([False, True, False]))
+    assert mask.int().tolist() == [[0, 1, 0], [1, 1, 1], [0, 1, 0]]
+
+
+def test_random_masks():
+    torch.manual_seed(0)
+    assert patterns.random(300, sparsity=0.8).float().mean() == pytest.approx(0.2, abs=0.01)
+    weights = torch.tensor([[0.0], [1.0], [3.0]]).expand(3, 100_000)
+    counts = patterns.sample(weights, 4000).sum(-1).tolist()
+    assert (counts[0], sum(counts)) == (0, 4000)
+    assert counts[2] == pytest.approx(3000, abs=120)
+
+
+def test_layouts_and_blocks():
+    x = torch.randn(2, 2, 4, 6).mT
+    layout = torch.zeros(2, 3, 2, dtype=torch.bool)
+    layout[0, 2, 1] = layout[1, 0, 1] = True
+    mask = patterns.layout_to_pattern(layout, 2)
+    assert mask.sum() == 8
+    assert mask[0, 4:, 2:].all()
+    mask[0, 4] = False
+    assert torch.equal(patterns.pattern_to_layout(mask, 2), layout)
+    expected = torch.stack([x[:, 0, 4:, 2:], x[:, 1, :2, 2:]], 1)
+    assert torch.equal(patterns.block_sparsify_tensor(x, layout, 2), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: patterns.axial(), "sizes"),
+        (lambda: patterns.dilated(4, step=0), "step is 0"),
+        (lambda: patterns.distances(4, weights=(1, 1)), "2 weights for 1"),
+        (lambda: patterns.random(4, sparsity=2), "sparsity is 2"),
+        (lambda: patterns.sample(torch.eye(2), 3), "2 weights are above 0"),
+        (lambda: patterns.sample(-torch.eye(2), 1), "0 or more"),
+        (lambda: patterns.global_tokens(torch.ones(3)), "bool"),
+        (lambda: patterns.pattern_to_layout(torch.ones(4, 5), 2), "multiples"),
+        (lambda: patterns.block_sparsify_tensor(torch.ones(1, 1, 4, 4), torch.eye(2), 2), "heads"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
