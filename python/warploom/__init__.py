@@ -10,6 +10,7 @@ from warploom.ops.attention.api import attention
 from warploom.ops.attention.explain import Explanation, backends, explain
 from warploom.ops.attention.parts import Mask, Sequences
 from warploom.ops.attention.pytorch import scaled_dot_product_attention, varlen_attn
+from warploom.ops.merge import merge_attention
 
 __version__ = str(_library.version())
 
@@ -22,6 +23,7 @@ __all__ = [
     "backends",
     "explain",
     "get_stack_strides",
+    "merge_attention",
     "patterns",
     "register_transformers",
     "scaled_dot_product_attention",

@@ -26,5 +26,6 @@ target_sources(warploom_objects PRIVATE
   attention/schedule.cpp
   float_sums.cpp
   instruction_set.cpp
+  merge.cpp
   threads.cpp)
 warploom_add_simd_sources(warploom_objects attention/kernels.cpp)

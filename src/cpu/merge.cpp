@@ -1,0 +1,89 @@
+#include "cpu/merge.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+
+#include "cpu/simd/elements.h"
+#include "cpu/threads.h"
+
+namespace warploom::cpu {
+namespace {
+
+using baseline::Floats;
+
+/// One thread takes a whole row. Memory is the limit, so the baseline instruction set will do.
+struct MergeTeam {
+  static constexpr int kLanes = 1, kWidth = 64;
+  using Values = std::array<float, kWidth>;
+
+  static int lane() { return 0; }
+  static float exp(float x) { return std::exp(x); }
+  static float log(float x) { return std::log(x); }
+
+  static float sum(const Values& values) {
+    Floats partial{};
+    for (int i = 0; i < kWidth; i += baseline::kLanes) partial += baseline::load(&values[i]);
+    float total = 0;
+    for (int i = 0; i < baseline::kLanes; ++i) total += partial[i];
+    return total;
+  }
+
+  WARPLOOM_INLINE static Values load(const MergePart& part, i64 offset, int count) {
+    Values values;
+    baseline::visit_element(static_cast<DType>(part.dtype), [&]<class Element>(Element) {
+      const auto* source = static_cast<const typename Element::Stored*>(part.out) + offset;
+      std::array<typename Element::Stored, kWidth> gathered;
+      if (!is_whole(part, count)) {
+        gathered = {};
+        for (int i = 0; i < std::min(count, kWidth); ++i)
+          gathered[i] = source[i * part.column_stride];
+        source = gathered.data();
+      }
+      for (int i = 0; i < kWidth; i += baseline::kLanes) {
+        baseline::store(&values[i], Element::read(source + i));
+      }
+    });
+    return values;
+  }
+
+  WARPLOOM_INLINE static void store(const MergePart& part, i64 offset, int count,
+                                    const Values& values) {
+    baseline::visit_element(static_cast<DType>(part.dtype), [&]<class Element>(Element) {
+      auto* target = static_cast<typename Element::Stored*>(part.out) + offset;
+      std::array<typename Element::Stored, kWidth> rounded;
+      auto* first = is_whole(part, count) ? target : rounded.data();
+      for (int i = 0; i < kWidth; i += baseline::kLanes) {
+        Element::write(first + i, baseline::load(&values[i]));
+      }
+      if (first == target) return;
+      for (int i = 0; i < std::min(count, kWidth); ++i) target[i * part.column_stride] = rounded[i];
+    });
+  }
+
+ private:
+  static bool is_whole(const MergePart& part, int count) {
+    return part.column_stride == 1 && count >= kWidth;
+  }
+};
+
+constexpr i64 kRowsAtOnce = 256;
+
+}  // namespace
+
+void merge_attention(const MergeCall& call, const Context& context) {
+  const MergeProblem& problem = call.problem;
+  const auto merge = call.backward ? merge_row_gradients<MergeTeam> : merge_row<MergeTeam>;
+  const i64 threads = std::min<i64>(thread_count(context), ceil_div(problem.rows, kRowsAtOnce));
+  std::atomic<i64> next = 0;
+  run_on_threads(static_cast<int>(threads), [&](int /*thread*/) {
+    for (i64 first = 0; (first = next.fetch_add(kRowsAtOnce)) < problem.rows;) {
+      for (i64 index = first; index < std::min(first + kRowsAtOnce, problem.rows); ++index) {
+        merge(problem, call.table.data(), problem.row(index));
+      }
+    }
+  });
+}
+
+}  // namespace warploom::cpu
