@@ -1,0 +1,1 @@
+"""The parts of xFormers' model components that the drop-in has."""

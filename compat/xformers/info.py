@@ -1,0 +1,31 @@
+"""`python -m xformers.info`"""
+
+import platform
+
+import torch
+
+import warploom as wl
+import xformers
+from xformers.ops import fmha
+
+
+def print_info() -> None:
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    facts = {
+        f"memory_efficient_attention.{op.NAME}": "available" if op.is_available() else "unavailable"
+        for op in (*fmha.ALL_FW_OPS, *fmha.ALL_BW_OPS)
+    }
+    facts["is_triton_available"] = str(xformers._is_triton_available())
+    facts["pytorch.version"] = torch.__version__
+    facts["pytorch.cuda"] = "available" if "cuda" in devices else "not available"
+    facts["build.info"] = "available"
+    facts["build.warploom_version"] = wl.__version__
+    facts["build.python_version"] = platform.python_version()
+    facts |= {f"warploom.backends.{name}": ", ".join(wl.backends(name)) for name in devices}
+    print(f"xFormers {xformers.__version__}")
+    for key, value in facts.items():
+        print(f"{key + ':':<50} {value}")
+
+
+if __name__ == "__main__":
+    print_info()

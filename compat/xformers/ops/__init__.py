@@ -1,0 +1,28 @@
+"""xFormers' ops, run by warploom."""
+
+# ruff: noqa: F401 - this module gathers names
+
+from warploom import get_stack_strides, stack_or_none, unbind
+from xformers.ops import fmha
+from xformers.ops.fmha import (
+    AttentionBias,
+    AttentionOp,
+    AttentionOpBase,
+    AttentionOpDispatch,
+    LowerTriangularMask,
+    MemoryEfficientAttentionCkDecoderOp,
+    MemoryEfficientAttentionCkOp,
+    MemoryEfficientAttentionCutlassBlackwellOp,
+    MemoryEfficientAttentionCutlassFwdFlashBwOp,
+    MemoryEfficientAttentionCutlassOp,
+    MemoryEfficientAttentionDecoderOp,
+    MemoryEfficientAttentionFlashAttentionOp,
+    MemoryEfficientAttentionOp,
+    MemoryEfficientAttentionSplitKCkOp,
+    memory_efficient_attention,
+    memory_efficient_attention_backward,
+    memory_efficient_attention_forward,
+    memory_efficient_attention_forward_requires_grad,
+)
+
+AttentionMask = AttentionBias

@@ -1,0 +1,160 @@
+"""Turns xFormers' layouts and biases into warploom's, and the results back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import warploom as wl
+from warploom.ops.attention import operators
+from warploom.ops.attention.call import Call
+from warploom.ops.attention.lowering import lower
+from warploom.ops.operator import records_gradient
+from xformers.ops.fmha._cache_bias import PagedBias
+from xformers.ops.fmha._inputs import Context, Gradients, Inputs
+from xformers.ops.fmha._packed_bias import VarlenBias
+from xformers.ops.fmha._torch_ops import is_watched, run_named
+
+
+def with_one_head_axis(x: Tensor) -> Tensor:
+    """[B, M, heads, K], from any of the three layouts."""
+    return x if x.ndim == 4 else x.unsqueeze(2) if x.ndim == 3 else x.flatten(2, 3)
+
+
+def out_like(out: Tensor, like: Tensor) -> Tensor:
+    """[B, M, heads, K], in the layout of `like`."""
+    return out if like.ndim == 4 else out.view(*like.shape[:-1], out.shape[3])
+
+
+def lse_like(lse: Tensor, like: Tensor) -> Tensor:
+    """[B, heads, M], in the layout that goes with `like`."""
+    return lse.unflatten(1, like.shape[2:4]) if like.ndim == 5 else lse
+
+
+def _repeats_one_head(x: Tensor) -> bool:
+    """Whether the first head along the last head axis can stand for all, in the backward too."""
+    if x.stride(-2) != 0 or x.shape[-2] <= 1:
+        return False
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return True
+    # The first copy gets the whole gradient, which is right only if `expand` then adds them up.
+    base = x._base
+    return base is not None and base.requires_grad and 0 not in base.stride()
+
+
+def _paged(x: Tensor, page_size: int) -> Tensor:
+    pages, rest = divmod(x.shape[1], page_size)
+    if rest:
+        raise ValueError(
+            f"memory_efficient_attention: the cache has {x.shape[1]} rows, "
+            f"but needs whole pages of {page_size}"
+        )
+    return x.view(pages, page_size, *x.shape[2:])
+
+
+def _lower(inp: Inputs, *, share_heads: bool) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    """The positional and keyword arguments of `wl.attention`."""
+    q, k, v, bias = inp.query, inp.key, inp.value, inp.attn_bias
+    if share_heads and q.ndim > 3 and _repeats_one_head(k) and _repeats_one_head(v):
+        k, v = k.narrow(-2, 0, 1), v.narrow(-2, 0, 1)
+    if q.ndim != 4:
+        q, k, v = with_one_head_axis(q), with_one_head_axis(k), with_one_head_axis(v)
+    options: dict[str, Any] = {"scale": inp.scale, "dropout": inp.p}
+    if bias is None:
+        return (q, k, v), options
+
+    if not isinstance(bias, Tensor):
+        options["mask"] = bias._mask()
+    if isinstance(bias, VarlenBias):
+        options["sequences"] = bias._sequences()
+        if isinstance(bias, PagedBias):
+            k, v = _paged(k, bias.page_size), _paged(v, bias.page_size)
+    elif (tensor := inp._tensor_bias()) is not None:
+        if tensor.ndim != 4:
+            tensor = tensor.unsqueeze(1) if tensor.ndim == 3 else tensor.flatten(1, 2)
+        options["bias"] = tensor if isinstance(bias, Tensor) else tensor.to(q.device)
+    return (q, k, v), options
+
+
+def _finished(out: Tensor, inp: Inputs) -> Tensor:
+    out = out_like(out, inp.query)
+    return out if inp.output_dtype is None else out.to(inp.output_dtype)
+
+
+def _run(call: Call, operator: Any, for_backward: bool) -> tuple[Tensor, ...]:
+    if is_watched():
+        return run_named(call, operator, for_backward)
+    return tuple(operators.forward(*call, for_backward))
+
+
+def attend(inp: Inputs, operator: Any) -> Tensor:
+    """The differentiable output. `operator` is the name in `torch.ops` to show, if anyone looks."""
+    if is_watched():
+        return attend_with_lse(inp, operator)[0]
+    tensors, options = _lower(inp, share_heads=True)
+    return _finished(wl.attention(*tensors, **options), inp)
+
+
+def attend_with_lse(inp: Inputs, operator: Any) -> tuple[Tensor, Tensor]:
+    tensors, options = _lower(inp, share_heads=True)
+    call = lower(*tensors, **options)
+    out, lse, _ = _run(call, operator, records_gradient(*call[:5]))
+    return _finished(out, inp), lse_like(lse, inp.query)
+
+
+def forward(inp: Inputs, operator: Any) -> Context:
+    """All that `backward` needs, with no record in autograd."""
+    with torch.no_grad():
+        tensors, options = _lower(inp, share_heads=True)
+        call = lower(*tensors, **options)
+        out, lse, residual = _run(call, operator, for_backward=True)
+        return Context(lse_like(lse, inp.query), _finished(out, inp), None, call.seed, residual)
+
+
+def _packed_lse(lse: Tensor, inp: Inputs) -> Tensor:
+    """[B, heads, M], from that or from rows that are padded for each batch entry or sequence."""
+    batch, queries, *heads = inp.query.shape[:-1]
+    bias = inp.attn_bias
+    fits_heads = list(lse.shape[1:-1]) == (heads or [1])
+    if fits_heads and lse.shape[0] == batch and lse.shape[-1] >= queries:
+        return lse.flatten(1, -2)[..., :queries].contiguous()
+    if fits_heads and isinstance(bias, VarlenBias):
+        offsets = bias.q_seqinfo.seqstart.to(lse.device)
+        if len(lse) == len(offsets) - 1 and lse.shape[-1] >= bias.q_seqinfo.max_seqlen:
+            rows = torch.arange(queries, dtype=offsets.dtype, device=lse.device)
+            sequence = torch.bucketize(rows, offsets[1:-1], right=True)
+            place = (rows - offsets[sequence]).clamp(max=lse.shape[-1] - 1)
+            return lse.flatten(1, -2)[sequence, :, place].T[None].contiguous()
+    raise ValueError(
+        f"memory_efficient_attention_backward: lse has shape {list(lse.shape)}, "
+        f"but needs {[batch, *(heads or [1]), queries]}"
+    )
+
+
+def backward(ctx: Context, inp: Inputs, grad: Tensor, *, of_bias: bool) -> Gradients:
+    """One gradient for each element of the inputs, expanded ones included."""
+    needed = (*inp.query.shape[:-1], inp.value.shape[-1])
+    if grad.shape != needed or ctx.out.shape != needed:
+        raise ValueError(
+            f"memory_efficient_attention_backward: grad is {list(grad.shape)} and output "
+            f"{list(ctx.out.shape)}, but both need to be {list(needed)}"
+        )
+    if inp.p > 0 and ctx.rng_state is None:
+        raise ValueError(
+            "memory_efficient_attention_backward: dropout needs the forward's rng_state"
+        )
+    bias = inp._tensor_bias()
+    with torch.no_grad():
+        tensors, options = _lower(inp, share_heads=False)
+        call = lower(*tensors, **options, seed=ctx.rng_state)
+        if of_bias and call.bias is not None:
+            call = call._replace(bias=call.bias.expand(options["bias"].shape))
+        out, grad = (with_one_head_axis(x).to(call.q.dtype) for x in (ctx.out, grad))
+        lse = _packed_lse(ctx.lse, inp)
+        given = operators.Backward(out, lse, ctx._lse_residual, grad, of_bias=of_bias)
+        gradients = zip(
+            operators.backward(call, given), (inp.query, inp.key, inp.value, bias), strict=False
+        )
+        return Gradients(
+            *[d.reshape(x.shape) for d, x in gradients if d is not None and x is not None]
+        )

@@ -1,0 +1,137 @@
+"""The base of all biases, and those that treat each batch entry as one sequence."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+import warploom as wl
+from xformers.ops.fmha._seqinfo import Device
+
+Bias = TypeVar("Bias", bound="AttentionBias")
+
+CAUSAL_TOP_LEFT = wl.Mask.causal("top_left")
+CAUSAL_BOTTOM_RIGHT = wl.Mask.causal("bottom_right")
+
+
+def require_window(size: int) -> None:
+    if size <= 0:
+        raise ValueError(f"window_size is {size}, but needs to be above 0")
+
+
+def require_reach(left: int, right: int) -> None:
+    if min(left, right) < 0:
+        raise ValueError(
+            f"window_left is {left} and window_right {right}, but both need to be >= 0"
+        )
+
+
+def visible_pairs(mask: wl.Mask | None, queries: int, keys: int, device: Device) -> Tensor:
+    """bool [queries, keys] for one sequence."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    if mask is None:
+        return visible
+    diagonal = 0 if mask.align == "top_left" else keys - queries
+    if mask.right is not None:
+        visible.tril_(diagonal + mask.right)
+    if mask.left is not None:
+        visible.triu_(diagonal - mask.left)
+    return visible
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(visible, -math.inf, dtype=dtype).masked_fill_(visible, 0)
+
+
+class AttentionBias:
+    """A bias that is applied without being built. Subclasses say what it is in warploom's terms."""
+
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu"
+    ) -> Tensor:
+        """The bias as a tensor, 0 where visible and -inf where hidden. Slow: meant for tests."""
+        visible = visible_pairs(self._mask(), shape[-2], shape[-1], device)
+        return additive(visible, dtype).expand(*shape).contiguous()
+
+    def to(self: Bias, device: Device) -> Bias:
+        """The same bias, with its tensors on `device`."""
+        return self
+
+    def _mask(self) -> wl.Mask | None:
+        raise NotImplementedError(
+            f"{type(self).__name__} derives from no bias that attention knows: "
+            "pass the tensor that its materialize() returns"
+        )
+
+
+class LowerTriangularMask(AttentionBias):
+    """Query i sees keys 0 to i, whatever the lengths."""
+
+    def __init__(self, *ignored: Any, **also_ignored: Any) -> None:
+        pass
+
+    def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
+        return LowerTriangularMaskWithTensorBias(bias)
+
+    def _mask(self) -> wl.Mask:
+        return CAUSAL_TOP_LEFT
+
+
+class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
+    """`LowerTriangularMask`, plus a tensor."""
+
+    def __init__(self, bias: Tensor) -> None:
+        self._bias = bias
+
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu"
+    ) -> Tensor:
+        return super().materialize(shape, dtype, device) + self._bias.to(device, dtype)
+
+    def to(self, device: Device) -> "LowerTriangularMaskWithTensorBias":
+        moved = copy.copy(self)
+        moved._bias = self._bias.to(device)
+        return moved
+
+
+class LowerTriangularFromBottomRightMask(AttentionBias):
+    """Causal, with the last query on the last key."""
+
+    def make_local_attention(
+        self, window_size: int
+    ) -> "LowerTriangularFromBottomRightLocalAttentionMask":
+        return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
+
+    def _mask(self) -> wl.Mask:
+        return CAUSAL_BOTTOM_RIGHT
+
+
+@dataclasses.dataclass
+class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottomRightMask):
+    """Also limits each query to its last `_window_size` keys."""
+
+    _window_size: int
+
+    def __post_init__(self) -> None:
+        require_window(self._window_size)
+
+    def _mask(self) -> wl.Mask:
+        return wl.Mask.window(self._window_size)
+
+
+@dataclasses.dataclass
+class LocalAttentionFromBottomRightMask(AttentionBias):
+    """Each query sees its own key, `window_left` before it and `window_right` after it."""
+
+    window_left: int
+    window_right: int
+
+    def __post_init__(self) -> None:
+        require_reach(self.window_left, self.window_right)
+
+    def _mask(self) -> wl.Mask:
+        return wl.Mask(left=self.window_left, right=self.window_right)

@@ -1,0 +1,169 @@
+"""The attention functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.ops.merge import merge_as
+from warploom.ops.operator import records_gradient
+from xformers.ops.fmha import _adapter
+from xformers.ops.fmha._inputs import Context, Inputs
+from xformers.ops.fmha.attn_bias import AttentionBias
+from xformers.ops.fmha.common import AttentionBwOpBase, AttentionFwOpBase, AttentionOp
+from xformers.ops.fmha.dispatch import _dispatch_fw
+
+_Bias = Tensor | AttentionBias | None
+
+
+def _checked_operator(inp: Inputs, forward: Any, backward: Any = None) -> Any:
+    """Checks a call against the named ops. Returns the name that it has in `torch.ops`."""
+    inp.validate_inputs()
+    if backward is not None:
+        backward._require_support(inp)
+    if forward is None:
+        return _dispatch_fw(inp, needs_gradient=False).OPERATOR
+    forward._require_support(inp)
+    return forward.OPERATOR
+
+
+def _refuse_dropout(function: str, p: float) -> None:
+    if p != 0:
+        raise NotImplementedError(f"{function}: p is {p}, but it cannot replay a dropout mask")
+
+
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: _Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """dropout(softmax(scale * query @ key.T + attn_bias), p) @ value, in linear memory.
+
+    Tensors are [B, M, K], [B, M, H, K] or [B, M, G, H, K]; keys and values that several heads share
+    come expanded with stride 0. `scale` defaults to K ** -0.5. `op` is a pair of forward and
+    backward classes, all of which run the same kernels.
+    """
+    inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype)
+    return _adapter.attend(inp, _checked_operator(inp, *(op or (None,))))
+
+
+def memory_efficient_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: _Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionFwOpBase] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`memory_efficient_attention`, with no record in autograd."""
+    inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype)
+    operator = _checked_operator(inp, op)
+    if not records_gradient(query, key, value, inp._tensor_bias()):
+        return _adapter.attend(inp, operator)
+    with torch.no_grad():
+        return _adapter.attend(inp, operator)
+
+
+def _memory_efficient_attention_forward_requires_grad(
+    inp: Inputs, op: type[AttentionFwOpBase] | None
+) -> tuple[Tensor, Context]:
+    context = _adapter.forward(inp, _checked_operator(inp, op))
+    return context.out, context
+
+
+def memory_efficient_attention_forward_requires_grad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: _Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionFwOpBase] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(out, lse) for `memory_efficient_attention_backward`, with no record in autograd."""
+    _refuse_dropout("memory_efficient_attention_forward_requires_grad", p)
+    inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype)
+    out, context = _memory_efficient_attention_forward_requires_grad(inp, op)
+    return out, context.lse
+
+
+def memory_efficient_attention_backward(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: _Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: type[AttentionBwOpBase] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of query, key and value."""
+    _refuse_dropout("memory_efficient_attention_backward", p)
+    inp = Inputs(query, key, value, attn_bias, p, scale)
+    _checked_operator(inp, None, op)
+    gradients = _adapter.backward(Context(lse, output), inp, grad, of_bias=False)
+    return gradients.dq, gradients.dk, gradients.dv
+
+
+def memory_efficient_attention_partial(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: _Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: AttentionOp | type[AttentionFwOpBase] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(out, lse) over some of the keys, for `merge_attentions`. Both are differentiable."""
+    _refuse_dropout("memory_efficient_attention_partial", p)
+    inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype, is_partial=True)
+    ops = op if isinstance(op, (tuple, list)) else (op,)
+    return _adapter.attend_with_lse(inp, _checked_operator(inp, *ops))
+
+
+def merge_attentions(
+    attn_split: Tensor | Sequence[Tensor],
+    lse_split: Tensor | Sequence[Tensor],
+    write_lse: bool = True,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention over all keys, from the results of `memory_efficient_attention_partial`.
+
+    The parts are listed, or stacked on a first axis. Returns the output, and its LSE or None.
+    """
+    outs, lses = list(attn_split), list(lse_split)
+    if not write_lse and records_gradient(*outs, *lses):
+        raise ValueError("merge_attentions: gradients need write_lse=True")
+    if not outs or not 3 <= outs[0].ndim <= 5:
+        raise ValueError("merge_attentions: needs at least one part, of 3 to 5 axes")
+    first = outs[0]
+    needed = (first.shape[0], *(first.shape[2:-1] or (1,)), first.shape[1])
+    if any(out.shape != first.shape for out in outs) or any(lse.shape != needed for lse in lses):
+        raise ValueError(
+            f"merge_attentions: got outputs {[list(out.shape) for out in outs]} and LSEs "
+            f"{[list(lse.shape) for lse in lses]}, "
+            f"but all need {list(first.shape)} and {list(needed)}"
+        )
+    out, lse = merge_as(
+        [_adapter.with_one_head_axis(out) for out in outs],
+        [lse.flatten(1, -2).float() for lse in lses],
+        output_dtype,
+    )
+    return _adapter.out_like(out, first), _adapter.lse_like(lse, first) if write_lse else None

@@ -1,0 +1,126 @@
+"""The bases of the op classes. Whichever is named, warploom's planner picks the kernel."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+
+from xformers.ops.fmha import _adapter, _torch_ops
+from xformers.ops.fmha._inputs import Context, Gradients, Inputs, _is_bias_type_supported_in_BMK
+from xformers.ops.fmha.attn_bias import _ALL_BIASES
+
+__all__ = [
+    "AttentionBwOpBase",
+    "AttentionFwOpBase",
+    "AttentionOp",
+    "AttentionOpBase",
+    "Context",
+    "Gradients",
+    "Inputs",
+    "_is_bias_type_supported_in_BMK",
+    "pack_fp8_tensorwise_per_head",
+]
+
+
+def _by_dtype(single: float, half: float, bfloat: float) -> Mapping[torch.dtype, float]:
+    return {torch.float32: single, torch.float16: half, torch.bfloat16: bfloat}
+
+
+class AttentionOpBase:
+    """Says what warploom serves, which is the same under every name."""
+
+    NAME: ClassVar[str] = "warploom"
+    OPERATOR: ClassVar[Any]
+    OPERATOR_CATEGORY = "memory_efficient_attention"
+
+    SUPPORTED_DEVICES: ClassVar[set[str]] = {"cpu", "cuda"}
+    SUPPORTED_DTYPES: ClassVar[set[torch.dtype]] = {torch.float32, torch.float16, torch.bfloat16}
+    SUPPORTED_MIN_K = 0
+    SUPPORTED_MAX_K = 65536
+    SUPPORTED_ATTN_BIAS_TYPES: ClassVar[tuple[type, ...]] = (type(None), Tensor, *_ALL_BIASES)
+    SUPPORTS_DROPOUT = True
+    SUPPORTS_CUSTOM_SCALE = True
+    SUPPORTS_DIFFERENT_VALUE_EMBED = True
+    SUPPORTS_OUTPUT_DTYPE = True
+    SUPPORTS_PARTIAL = True
+    SUPPORTS_BMGHK = True
+    SUPPORTS_ATTN_BIAS_GRAD = True
+    IS_DETERMINISTIC = True
+    VARLEN_LSE_PACKED = True
+    CUDA_MINIMUM_COMPUTE_CAPABILITY = (5, 0)
+    CUDA_MAXIMUM_COMPUTE_CAPABILITY: ClassVar[tuple[int, int] | None] = None
+
+    _TEST_BATCH_SIZES: ClassVar[list[int]] = [1, 300]
+    _TEST_K: ClassVar[list[int]] = [32, 128]
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports(cls, d: Inputs) -> bool:
+        return not cls.not_supported_reasons(d)
+
+    @classmethod
+    def shape_not_supported_reasons(cls, Mq: int, Mkv: int, K: int, Kv: int) -> list[str]:
+        low, high = cls.SUPPORTED_MIN_K, cls.SUPPORTED_MAX_K
+        if low <= K <= high and low <= Kv <= high:
+            return []
+        return [f"head sizes are {K} and {Kv}, but need to be from {low} to {high}"]
+
+    @classmethod
+    def not_supported_reasons(cls, d: Inputs) -> list[str]:
+        q, v = d.query.shape, d.value.shape
+        reasons = cls.shape_not_supported_reasons(q[1], v[1], q[-1], v[-1])
+        if d.query.dtype not in cls.SUPPORTED_DTYPES:
+            reasons.append(
+                f"query is {d.query.dtype}, but needs to be float32, float16 or bfloat16"
+            )
+        if d.key.dtype == torch.int32 or d.value.dtype == torch.int32:
+            reasons.append("quantised (int32) keys and values are not supported: dequantise them")
+        if not isinstance(d.attn_bias, cls.SUPPORTED_ATTN_BIAS_TYPES):
+            reasons.append(
+                f"attn_bias is a {type(d.attn_bias).__name__}, but needs to be a tensor or to "
+                "derive from a class in xformers.ops.fmha.attn_bias"
+            )
+        return reasons
+
+    @classmethod
+    def _require_support(cls, inp: Inputs) -> None:
+        reasons = cls.not_supported_reasons(inp)
+        if reasons:
+            raise ValueError(f"memory_efficient_attention: {cls.NAME}: {'; '.join(reasons)}")
+
+
+class AttentionFwOpBase(AttentionOpBase):
+    OPERATOR = _torch_ops.CUTLASS_FORWARD
+    ERROR_ATOL = _by_dtype(3e-4, 4e-3, 2e-2)
+    ERROR_RTOL = _by_dtype(2e-5, 4e-4, 5e-3)
+
+    @classmethod
+    def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[Tensor, Context | None]:
+        inp.validate_inputs()
+        cls._require_support(inp)
+        context = _adapter.forward(inp, cls.OPERATOR)
+        return context.out, context if needs_gradient else None
+
+
+class AttentionBwOpBase(AttentionOpBase):
+    OPERATOR = _torch_ops.CUTLASS_BACKWARD
+    ERROR_ATOL = _by_dtype(9e-4, 0.2, 0.9)
+    ERROR_RTOL = _by_dtype(1e-4, 0.02, 0.1)
+
+    @classmethod
+    def apply(cls, ctx: Context, inp: Inputs, grad: Tensor) -> Gradients:
+        inp.validate_inputs()
+        cls._require_support(inp)
+        bias = inp._tensor_bias()
+        return _adapter.backward(ctx, inp, grad, of_bias=bias is not None and bias.requires_grad)
+
+
+AttentionOp = tuple[type[AttentionFwOpBase] | None, type[AttentionBwOpBase] | None]
+
+
+def pack_fp8_tensorwise_per_head(x: Tensor, scale: Tensor, original_dtype: torch.dtype) -> NoReturn:
+    raise NotImplementedError("attention takes no fp8 inputs: dequantise them")

@@ -1,0 +1,3 @@
+"""The xFormers release whose API this is."""
+
+__version__ = "0.0.35"
