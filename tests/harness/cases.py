@@ -60,6 +60,7 @@ class Case:
     grad_lse: bool = False
     strides: str | tuple = "contiguous"  # Of harness.strides: for all tensors, or for each in turn.
     seed: int = 0
+    trusts_out: bool = False  # Only for the two kinds of call in test_known_limits.py.
 
     def __str__(self):
         """The call that makes this case."""

@@ -1,5 +1,6 @@
 """The back ends that this host can run, and a GPU that hangs or faults."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -7,7 +8,6 @@ import time
 import torch
 
 import warploom as wl
-from warploom._native import UnsupportedError
 
 PATIENCE_SECONDS = 15
 
@@ -24,14 +24,8 @@ class Backend:
         return f"{self.name}{self.shared_memory_kb or ''}"
 
     def run(self, function, *arguments, **options):
-        """Calls `function` on this back end. What Hopper declines runs as the planner sees fit."""
-        try:
-            with wl.use_backend(self.name, shared_memory_kb=self.shared_memory_kb):
-                return function(*arguments, **options)
-        except UnsupportedError:
-            if self.name != "hopper":
-                raise
-        return function(*arguments, **options)
+        with wl.use_backend(self.name, shared_memory_kb=self.shared_memory_kb):
+            return function(*arguments, **options)
 
 
 @functools.cache
@@ -44,6 +38,16 @@ def host_backends():
             if name == "mma":
                 found.append(Backend(device, name, shared_memory_kb=99))
     return found
+
+
+@contextlib.contextmanager
+def cpu_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class Watchdog:

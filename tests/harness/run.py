@@ -25,7 +25,7 @@ _answers = {}
 def options_of(inputs):
     """The keyword arguments of wl.attention."""
     pattern = inputs.pattern
-    if pattern is not None:
+    if torch.is_tensor(pattern):
         pattern = wl.Pattern.from_mask(pattern.cpu()).to(inputs.q.device)
     band = {name: getattr(inputs, name) for name in ("left", "right", "chunk", "align")}
     same = ("bias", "scale", "dropout", "softcap", "alibi", "sinks", "deterministic")
@@ -100,9 +100,22 @@ def expected(inputs, seed):
     return _answers[key]
 
 
+def given_the_output(inputs, out, seed):
+    """The inputs whose true gradients are those of a backward pass that trusts a rounded `out`.
+
+    That pass subtracts out . grad_out from each weight's gradient, so the error of `out` acts
+    exactly as a gradient of the LSE does. See test_known_limits.py.
+    """
+    truth = expected(inputs, seed)[0]["out"].cpu()
+    inputs = inputs.to("cpu")
+    shift = ((truth - out.cpu()) * inputs.grad_out).sum(-1).mT
+    inputs.grad_lse = shift if inputs.grad_lse is None else inputs.grad_lse + shift
+    return inputs
+
+
 def violations(results, inputs, seed=0):
     """A line for each of `results`, by name, that breaks the error rule."""
-    truth, plain = expected(inputs, seed)
+    truth, plain = expected(inputs, seed) if results else ({}, {})
     for name, ours in results.items():
         # A row of the LSE may be as large as its bias, which says nothing about the next row.
         precision = (torch.float32, True) if name == "lse" else (inputs.q.dtype, False)
@@ -143,6 +156,7 @@ class Attempt:
 
 def examine(backend, subject, only=None):
     """The results of a Case or of placed Inputs, and what is wrong with them."""
+    trusts_out = isinstance(subject, Case) and subject.trusts_out and subject.backward
     if isinstance(subject, Case):
         subject = placed(subject.inputs(), backend.device, subject.strides)
     attempt = Attempt(subject, poison_scratch=backend.name != "fallback")
@@ -154,6 +168,8 @@ def examine(backend, subject, only=None):
         attempt.faults.append(f"{stage} raised {type(error).__name__}: {message}")
         if not attempt.results or (backend.device == "cuda" and Watchdog.gpu_is_lost()):
             return attempt.results, attempt.faults
+    if trusts_out and backend.name != "fallback":
+        subject = given_the_output(subject, attempt.results["out"], attempt.seed)
     judged = {name: x for name, x in attempt.results.items() if only is None or name in only}
     return attempt.results, [*attempt.faults, *violations(judged, subject, attempt.seed)]
 
