@@ -46,8 +46,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, attention: Attention) -> Tensor:
         x = x + self.out(attention(self.qkv(x).unflatten(2, (3, -1, HEAD_SIZE))).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        change: Tensor = self.mlp(x)
+        return x + change
 
 
 class GPT2(nn.Module):

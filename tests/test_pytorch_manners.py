@@ -1,5 +1,8 @@
 """Attention as a citizen of PyTorch: its dispatcher, autograd, compiler and switches."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -250,6 +253,20 @@ def test_tf32_follows_pytorchs_switch(monkeypatch):
     rounded = wl.attention(*inputs)
     assert not torch.equal(rounded, exact)
     torch.testing.assert_close(rounded, exact, rtol=0, atol=1e-2)
+
+
+@pytest.mark.gpu
+def test_a_child_forked_after_the_import_can_use_the_gpu():
+    script = """
+import os, torch, warploom
+if os.fork() == 0:
+    x = torch.ones(1, 4, 1, 64, dtype=torch.bfloat16, device="cuda")
+    print(warploom.attention(x, x, x).sum().item(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.strip() == "256.0", done.stderr
 
 
 @pytest.mark.gpu

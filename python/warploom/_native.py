@@ -1,10 +1,11 @@
 """The C++ library, and what every call into it borrows from PyTorch."""
 
 import importlib.util
+import os
 from pathlib import Path
+from typing import Any
 
 import torch
-import tvm_ffi
 from torch import Tensor
 
 from warploom import _backends
@@ -14,11 +15,25 @@ class UnsupportedError(RuntimeError):
     """A valid call that none of our kernels serves."""
 
 
-def _load() -> tvm_ffi.Module:
+def _import_ffi() -> Any:
+    """It asks whether there is a GPU. Unless NVML answers, no forked child can then use CUDA."""
+    switch = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    if switch in os.environ:
+        return importlib.import_module("tvm_ffi")
+    os.environ[switch] = "1"
+    try:
+        return importlib.import_module("tvm_ffi")
+    finally:
+        del os.environ[switch]
+
+
+def _load() -> Any:
     path = Path(__file__).parent / "lib" / "libwarploom_binding.so"
     if not path.exists():
         raise ImportError(f"warploom's C++ library is not at {path}: run `make build`")
-    return tvm_ffi.load_module(path)
+    ffi = _import_ffi()
+    ffi.register_error("warploom.Unsupported", UnsupportedError)
+    return ffi.load_module(path)
 
 
 def _nvrtc_folders() -> list[Path]:
@@ -32,7 +47,6 @@ def _nvrtc_folders() -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
-tvm_ffi.register_error("warploom.Unsupported", UnsupportedError)
 library = _load()
 for _folder in _nvrtc_folders():
     library.prefer_nvrtc_in(str(_folder))

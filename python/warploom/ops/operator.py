@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("warploom", "FRAGMENT")
-_SCALARS = frozenset({type(None), bool, int, float})
+_SCALARS = frozenset({bool, int, float})
 
 
 def _holds_its_values(tensor: Any) -> bool:
@@ -35,7 +35,7 @@ def is_direct(arguments: Iterable[Any]) -> bool:
     ):
         return False
     for argument in arguments:
-        if type(argument) not in _SCALARS and not _holds_its_values(argument):
+        if not (argument is None or type(argument) in _SCALARS or _holds_its_values(argument)):
             return False
     return True
 

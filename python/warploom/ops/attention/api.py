@@ -7,6 +7,7 @@ from torch import Tensor
 from warploom.ops.attention import operators
 from warploom.ops.attention.lowering import lower
 from warploom.ops.attention.parts import Mask, Sequences
+from warploom.ops.attention.shortcut import try_shortcut
 
 
 def attention(
@@ -50,6 +51,11 @@ def attention(
     Returns:
         [batch, queries, heads, value size], contiguous; or that and the LSE.
     """
+    no_tensor_parts = sequences is None and bias is None and alibi is None and sinks is None
+    if no_tensor_parts and softcap is None and not (dropout or return_lse):
+        out = try_shortcut(q, k, v, mask, scale, False)
+        if out is not None:
+            return out
     call = lower(
         q,
         k,

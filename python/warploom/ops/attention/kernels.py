@@ -11,8 +11,8 @@ from warploom.ops.attention import chunked
 from warploom.ops.attention.call import TABLES, Call, Gradients, Result
 from warploom.ops.fallback import try_native, warn_once
 
-_native_forward = library.attention_forward
-_native_backward = library.attention_backward
+native_forward = library.attention_forward
+native_backward = library.attention_backward
 
 
 def check(call: Call) -> None:
@@ -35,24 +35,28 @@ def check(call: Call) -> None:
             raise ValueError(f"attention: {name} is {operand.dtype}, but q is {call.q.dtype}")
 
 
-def _empty_out(call: Call) -> Tensor:
-    batch, queries, heads, _ = call.q.shape
-    shape = (batch, queries, heads, call.v.shape[3])
-    if call.heads_first:
-        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=call.q.dtype, device=call.q.device)
-    return call.q.new_empty(*shape)
+def empty_out(q: Tensor, v: Tensor, heads_first: bool) -> Tensor:
+    batch, queries, heads, _ = q.shape
+    if heads_first:
+        shape = (batch, queries, heads, v.shape[3])
+        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=q.dtype, device=q.device)
+    return q.new_empty(batch, queries, heads, v.shape[3])
 
 
 def empty_result(call: Call, for_backward: bool) -> Result:
     q = call.q
     batch, queries, heads, _ = q.shape
     lse = q.new_empty(batch, heads, queries, dtype=torch.promote_types(q.dtype, torch.float32))
-    return Result(_empty_out(call), lse, torch.empty_like(lse) if for_backward else None)
+    return Result(
+        empty_out(call.q, call.v, call.heads_first),
+        lse,
+        torch.empty_like(lse) if for_backward else None,
+    )
 
 
 def forward(call: Call, for_backward: bool) -> Result:
     result = empty_result(call, for_backward)
-    _, refusal = try_native(_native_forward, *call, *result)
+    _, refusal = try_native(native_forward, *call, *result)
     if refusal:
         check(call)
         warn_once("attention", refusal)
@@ -61,9 +65,9 @@ def forward(call: Call, for_backward: bool) -> Result:
 
 
 def infer(call: Call) -> Tensor:
-    """`forward` without the LSE, for the least work on the host."""
-    out = _empty_out(call)
-    _, refusal = try_native(_native_forward, *call, out, None, None)
+    """`forward` without the LSE."""
+    out = empty_out(call.q, call.v, call.heads_first)
+    _, refusal = try_native(native_forward, *call, out, None, None)
     return forward(call, for_backward=False).out if refusal else out
 
 
@@ -91,7 +95,7 @@ def backward(call: Call, result: Result, gradients: Gradients) -> None:
         call = call._replace(deterministic=True)
     if gradients.lse is not None:
         gradients = gradients._replace(lse=gradients.lse.contiguous())
-    _, refusal = try_native(_native_backward, *call, *result, *gradients)
+    _, refusal = try_native(native_backward, *call, *result, *gradients)
     if refusal:
         warn_once("attention", refusal)
         chunked.backward(call, gradients)

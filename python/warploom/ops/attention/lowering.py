@@ -172,6 +172,6 @@ def lower(
     if dropout > 0 and seed is None:
         seed = draw_seed(q.device)
     masking = _NO_MASK if mask is None else _lower_mask(mask, q)
-    scoring = (bias, sinks, alibi, scale, softcap)
+    scoring = (bias, sinks, alibi, float(scale) if isinstance(scale, Tensor) else scale, softcap)
     call = Call(q, k, v, *scoring, dropout, seed, bool(deterministic), heads_first, *masking)
     return call if sequences is None else _with_tables(call, sequences)

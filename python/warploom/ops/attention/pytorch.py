@@ -9,6 +9,7 @@ from warploom.ops.attention.api import attention
 from warploom.ops.attention.lowering import lower
 from warploom.ops.attention.operators import attend
 from warploom.ops.attention.parts import Mask, Sequences
+from warploom.ops.attention.shortcut import try_shortcut
 
 _CAUSAL = Mask.causal("top_left")
 
@@ -54,12 +55,12 @@ def _broadcast(
 def _is_plain_batch(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
     if not q.ndim == k.ndim == v.ndim == 4:
         return False
-    (batch, heads, _, _), (k_batch, k_heads, _, _), (v_batch, v_heads, _, _) = (
-        q.shape,
-        k.shape,
-        v.shape,
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    return (
+        q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (enable_gqa or q_shape[1] == k_shape[1])
     )
-    return batch == k_batch == v_batch and k_heads == v_heads and (enable_gqa or heads == k_heads)
 
 
 def scaled_dot_product_attention(
@@ -84,17 +85,13 @@ def scaled_dot_product_attention(
     outer = None
     if not _is_plain_batch(query, key, value, enable_gqa):
         query, key, value, attn_mask, outer = _broadcast(query, key, value, attn_mask, enable_gqa)
-    call = lower(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        mask=mask,
-        bias=attn_mask,
-        scale=scale,
-        dropout=dropout_p,
-        heads_first=query.stride(1) > query.stride(2),
-    )
-    out: Tensor = attend(call).transpose(1, 2)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    heads_first = query.stride(1) > query.stride(2)
+    plain = attn_mask is None and not dropout_p
+    if not plain or (out := try_shortcut(q, k, v, mask, scale, heads_first)) is None:
+        parts: dict[str, Any] = {"mask": mask, "bias": attn_mask, "scale": scale}
+        out = attend(lower(q, k, v, **parts, dropout=dropout_p, heads_first=heads_first))
+    out = out.transpose(1, 2)
     return out if outer is None else out.view(*outer, *out.shape[2:])
 
 
