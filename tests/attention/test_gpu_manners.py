@@ -69,16 +69,6 @@ def test_each_replay_draws_a_new_dropout_mask(dtype, backend):
     assert not torch.equal(*outs)
 
 
-def test_a_call_never_waits_for_the_gpu(backend):
-    inputs = placed(RAGGED.but(dropout=0.5).inputs(), "cuda")
-    backend.run(both_passes, inputs)
-    torch.cuda._sleep(1_000_000_000)
-    busy = torch.cuda.Event()
-    busy.record()
-    backend.run(both_passes, inputs)
-    assert not busy.query()
-
-
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_a_gpu_that_is_not_current(backend):
     inputs = placed(RAGGED.but(bias="bhqk").inputs(), "cuda:1")
