@@ -24,7 +24,7 @@ struct Setup {
         kernels(compiled_for<AttentionKernels>(set)),
         threads(thread_count(context)),
         block_panels(panels_per_block(
-            problem, (kernels.*bytes)(problem, 2) - (kernels.*bytes)(problem, 1), threads)),
+            problem, (kernels.*bytes)(problem, 3) - (kernels.*bytes)(problem, 2), threads)),
         thread_bytes((kernels.*bytes)(problem, block_panels)) {}
 
   std::string describe(const char* kernel, const AttentionProblem& problem) const {
@@ -135,7 +135,8 @@ void sum_sink_terms(const AttentionParts& parts, const float* terms, float* d_si
 void attention_forward(const AttentionProblem& problem, const AttentionResult& result,
                        const Context& context) {
   const Setup setup(problem, context, &AttentionKernels::forward_bytes);
-  const Plan plan = plan_blocks(problem.parts, setup.block_panels);
+  const Plan plan = plan_forward(problem.parts, setup.block_panels,
+                                 most_direct_queries(problem, result), setup.threads);
   const Workspace workspace(context, setup.thread_bytes * setup.threads);
   auto* const of_threads = workspace.arena().take<std::byte>(setup.thread_bytes * setup.threads);
 
@@ -150,7 +151,7 @@ void attention_backward(const AttentionProblem& problem, const AttentionResult& 
                         const AttentionGradients& gradients, const Context& context) {
   const Setup setup = set_up_backward(problem, gradients, context);
   const Plan plan =
-      plan_blocks(problem.parts, setup.block_panels, find_sharing(problem, gradients));
+      plan_backward(problem.parts, setup.block_panels, find_sharing(problem, gradients));
   const auto lay_out = [&](Arena arena) {
     return BackwardMemory(problem, gradients, setup, plan.most_keys, arena);
   };
@@ -179,10 +180,20 @@ void attention_backward(const AttentionProblem& problem, const AttentionResult& 
 }
 
 Explanation explain_attention_forward(const AttentionProblem& problem,
-                                      const AttentionResult& /*result*/, const Context& context) {
+                                      const AttentionResult& result, const Context& context) {
   const Setup setup(problem, context, &AttentionKernels::forward_bytes);
+  const SpanTable& queries = problem.parts.queries;
+  const int direct_queries = most_direct_queries(problem, result);
+  std::vector<std::string> kernels;
+  if (queries.rows > direct_queries || direct_queries == 0) {
+    kernels.push_back(setup.describe("attention_forward", problem));
+  }
+  if (direct_queries > 0 && (queries.rows <= direct_queries || !queries.dense())) {
+    kernels.push_back(concat("attention_forward_direct: keys and values read in place, for ",
+                             "sequences of up to ", direct_queries, " queries"));
+  }
   return {.backend = name_of(setup.set),
-          .kernels = {setup.describe("attention_forward", problem)},
+          .kernels = kernels,
           .copies = {},
           .workspace_bytes = setup.thread_bytes * setup.threads};
 }

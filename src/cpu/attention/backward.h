@@ -59,7 +59,7 @@ class Backward {
   }
 
   void run(const BackwardCall& call, const Block& block, const KeySums& sums, Turn& turn) {
-    const Unit unit(problem_.parts, block);
+    const Unit unit(problem_, block);
     run_ = {&call.gradients, &unit, &sums, &turn};
     for (int i = 0; i < block.panels; ++i) {
       unit.describe(states_[i].panel, block.first_panel + i);
@@ -73,7 +73,7 @@ class Backward {
       sums.d_v.clear(unit.keys.length);
     }
 
-    walk(*this, unit, states_, block.panels);
+    walk(*this, unit, states_, block.panels, &prefetcher_);
 
     for (int i = 0; i < block.panels; ++i) {
       const Panel& panel = states_[i].panel;
@@ -96,23 +96,23 @@ class Backward {
     run_.turn->await(keys.end);
   }
 
-  void attend(const State& state) const {
+  void attend(const State& state) {
     const Held& held = state.held;
     const Interval keys = state.sight.keys;
     const int rows = state.panel.rows, count = keys.size(), skipped = keys.begin - tile_.begin;
 
     multiply<Format>(scores_.tile, plain(k_.from_row(skipped)), held.q_transposed,
-                     {count, rows, head_size_}, assign(problem_.parts.scale));
+                     {count, rows, head_size_}, assign(problem_.parts.scale), &prefetcher_);
     scores_.complete(*run_.unit, state.panel, state.sight);
     multiply<Format>(d_along_, plain(v_.from_row(skipped)), held.d_out_transposed,
-                     {count, rows, value_size_}, assign());
+                     {count, rows, value_size_}, assign(), &prefetcher_);
     differentiate(state);
     multiply<Format>(run_.sums->d_v.from_row(keys.begin), plain(scores_.tile), held.d_out,
-                     {count, value_size_, rows}, add());
+                     {count, value_size_, rows}, add(), &prefetcher_);
     multiply<Format>(run_.sums->d_k.from_row(keys.begin), plain(d_along_), held.q,
-                     {count, head_size_, rows}, add());
+                     {count, head_size_, rows}, add(), &prefetcher_);
     multiply<Format>(held.d_q_transposed, transposed(k_down_.from_row(skipped / kDepth)), d_down_,
-                     {head_size_, rows, count}, add());
+                     {head_size_, rows, count}, add(), &prefetcher_);
   }
 
   void leave() const { run_.turn->release(tile_.end); }
@@ -235,6 +235,7 @@ class Backward {
     Turn* turn;
   } run_{};
   Interval tile_{};
+  Prefetcher prefetcher_;
 };
 
 }  // namespace warploom::cpu::WARPLOOM_ISA

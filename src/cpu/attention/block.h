@@ -18,12 +18,18 @@ static_assert(kPatternBlock % kPanelRows == 0 && kPatternBlock % kTileKeys == 0)
 /// causal mask cost the most, so that cheap ones are left to even out the threads.
 class PanelGrid {
  public:
-  WARPLOOM_INLINE PanelGrid(const AttentionParts& parts, int queries)
+  WARPLOOM_INLINE PanelGrid(const AttentionParts& parts, int queries, int kv_heads = 1)
       : fold_(may_mix_heads(parts) ? greater(parts.heads_per_kv(), 1) : 1),
         sheets_(parts.heads_per_kv() / fold_),
-        rows_(static_cast<i64>(queries) * fold_) {}
+        rows_(static_cast<i64>(queries) * fold_ * kv_heads) {}
 
-  /// How many heads take turns in a panel: row r is query r / fold() of head r % fold().
+  /// Patterns and dropout are laid out by aligned runs of one head's queries.
+  static WARPLOOM_INLINE bool may_mix_heads(const AttentionParts& parts) {
+    return parts.pattern.offsets == nullptr && parts.seed == nullptr;
+  }
+
+  /// How many heads take turns in a panel: row r is query r / fold() of head r % fold(). The rows
+  /// of a further kv head follow those of the one before.
   WARPLOOM_INLINE int fold() const { return fold_; }
   WARPLOOM_INLINE i64 panels() const { return ceil_div(rows_, kPanelRows) * sheets_; }
 
@@ -37,20 +43,19 @@ class PanelGrid {
   }
 
  private:
-  /// Patterns and dropout are laid out by aligned runs of one head's queries.
-  static WARPLOOM_INLINE bool may_mix_heads(const AttentionParts& parts) {
-    return parts.pattern.offsets == nullptr && parts.seed == nullptr;
-  }
-
   int fold_, sheets_;
   i64 rows_;
 };
 
 struct Block {
-  int sequence, kv_head;
-  i64 first_panel;
-  int panels;  ///< 0 if the unit has no query: its keys still need their gradients.
-  bool ends_unit;
+  int sequence = 0, kv_head = 0;
+  /// A direct block is one panel, which reads keys and values in place. Only its unit may span more
+  /// than one kv head.
+  bool direct = false;
+  int kv_heads = 1;
+  i64 first_panel = 0;
+  int panels = 0;  ///< 0 if the unit has no query: its keys still need their gradients.
+  bool ends_unit = false;
 
   WARPLOOM_INLINE bool starts_unit() const { return first_panel == 0; }
 };

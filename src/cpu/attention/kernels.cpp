@@ -3,7 +3,9 @@
 #include "cpu/attention/kernels.h"
 
 #include "cpu/attention/backward.h"
+#include "cpu/attention/direct_products.h"
 #include "cpu/attention/forward.h"
+#include "cpu/attention/packed_products.h"
 #include "cpu/instruction_set.h"
 
 namespace warploom::cpu {
@@ -25,12 +27,14 @@ std::size_t measure(const AttentionProblem& problem, int count) {
 
 std::size_t forward_bytes(const AttentionProblem& problem, int panels) {
   return visit_format(problem, [&]<class Format>(Format) {
-    return measure<Forward<PackedProducts<Format>>>(problem, panels);
+    return greater(measure<Forward<PackedProducts<Format>>>(problem, panels),
+                   measure<Forward<DirectProducts>>(problem, 1));
   });
 }
 
 void forward(const ForwardCall& call, const Block& block, std::byte* scratch) {
   Arena arena(scratch);
+  if (block.direct) return Forward<DirectProducts>(call.problem, 1, arena).run(call, block);
   visit_format(call.problem, [&]<class Format>(Format) {
     Forward<PackedProducts<Format>>(call.problem, block.panels, arena).run(call, block);
   });

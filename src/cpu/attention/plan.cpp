@@ -9,8 +9,13 @@ namespace {
 
 /// What a block's panels may take of the second-level cache.
 constexpr std::size_t kBlockBytes = std::size_t{384} << 10;
-constexpr int kMostPanels = 16;
+/// Even panels that overflow it cost less than packing every tile of keys for just one or two.
+constexpr i64 kFewestPanels = 4, kMostPanels = 16;
 constexpr int kBlocksPerThread = 8;
+/// Up to this many rows to a kv head, packing its keys costs more than it saves.
+constexpr int kMostDirectRows = 16;
+/// Direct blocks read whole vectors of the widest kind.
+constexpr int kDirectColumns = 16;
 
 /// The pairs that the band would show if every query were like the middle one.
 i64 estimate_cost(const AttentionParts& parts, int sequence) {
@@ -31,12 +36,12 @@ std::vector<int> costliest_first(const AttentionParts& parts) {
 
 /// Cuts a unit into blocks of nearly equal size.
 void add_unit(Plan& plan, const AttentionParts& parts, Block unit, int block_panels) {
-  const i64 panels = PanelGrid(parts, parts.queries[unit.sequence].length).panels();
-  i64 first = 0;
+  const i64 panels = PanelGrid(parts, parts.queries[unit.sequence].length, unit.kv_heads).panels();
   for (i64 left = std::max<i64>(ceil_div(panels, block_panels), 1); left > 0; --left) {
-    const int size = static_cast<int>(ceil_div(panels - first, left));
-    plan.blocks.push_back({unit.sequence, unit.kv_head, first, size, left == 1});
-    first += size;
+    unit.panels = static_cast<int>(ceil_div(panels - unit.first_panel, left));
+    unit.ends_unit = left == 1;
+    plan.blocks.push_back(unit);
+    unit.first_panel += unit.panels;
   }
   plan.most_keys = std::max(plan.most_keys, parts.keys[unit.sequence].length);
 }
@@ -54,11 +59,41 @@ int panels_per_block(const AttentionProblem& problem, std::size_t panel_bytes, i
   const i64 of_unit = PanelGrid(parts, parts.queries.rows).panels();
   const i64 of_call = of_unit * parts.kv_heads * problem.q.shape[0];
   const i64 balanced = threads > 1 ? of_call / threads / kBlocksPerThread : of_call;
-  const i64 cached = static_cast<i64>(kBlockBytes / panel_bytes);
+  const i64 cached = std::max(static_cast<i64>(kBlockBytes / panel_bytes), kFewestPanels);
   return static_cast<int>(std::clamp<i64>(std::min({of_unit, balanced, cached}), 1, kMostPanels));
 }
 
-Plan plan_blocks(const AttentionParts& parts, int block_panels, Sharing sharing) {
+int most_direct_queries(const AttentionProblem& problem, const AttentionResult& result) {
+  // A residual announces a backward pass, which must find the same scores, bit for bit.
+  if (result.lse_residual || problem.parts.heads == 0) return 0;
+  for (const TensorView* cache : {&problem.k, &problem.v}) {
+    const i64 width = cache->shape[3];
+    if (cache->strides[3] != 1 || width == 0 || width % kDirectColumns != 0) return 0;
+  }
+  return kMostDirectRows / problem.parts.heads_per_kv();
+}
+
+Plan plan_forward(const AttentionParts& parts, int block_panels, int direct_queries, int threads) {
+  Plan plan;
+  for (const int sequence : costliest_first(parts)) {
+    const int queries = parts.queries[sequence].length;
+    if (queries == 0 || parts.heads == 0) continue;
+    const bool direct = queries <= direct_queries;
+    int span = 1;
+    if (direct && PanelGrid::may_mix_heads(parts)) {
+      span = std::min(kPanelRows / (queries * parts.heads_per_kv()),
+                      ceil_div(parts.kv_heads, ceil_div(threads, parts.sequences)));
+    }
+    for (int kv_head = 0; kv_head < parts.kv_heads; kv_head += span) {
+      add_unit(plan, parts, {sequence, kv_head, direct, std::min(span, parts.kv_heads - kv_head)},
+               direct ? 1 : block_panels);
+      plan.chain_ends.push_back(plan.blocks.size());
+    }
+  }
+  return plan;
+}
+
+Plan plan_backward(const AttentionParts& parts, int block_panels, Sharing sharing) {
   Plan plan;
   const i64 chains = count_chains(parts, sharing);
   if (chains == 0) return plan;
@@ -69,7 +104,7 @@ Plan plan_blocks(const AttentionParts& parts, int block_panels, Sharing sharing)
     // The axis along which units share varies fastest, which makes each chain a run of units.
     const i64 rank = sharing.across_sequences ? unit % parts.sequences : unit / parts.kv_heads;
     const i64 kv_head = sharing.across_sequences ? unit / parts.sequences : unit % parts.kv_heads;
-    add_unit(plan, parts, {sequences[rank], static_cast<int>(kv_head), 0, 0, false}, block_panels);
+    add_unit(plan, parts, {sequences[rank], static_cast<int>(kv_head)}, block_panels);
     if ((unit + 1) % (units / chains) == 0) plan.chain_ends.push_back(plan.blocks.size());
   }
   return plan;

@@ -24,7 +24,11 @@ i64 count_chains(const AttentionParts& parts, Sharing sharing);
 /// blocks. Reads no tensor's contents.
 int panels_per_block(const AttentionProblem& problem, std::size_t panel_bytes, int threads);
 
-Plan plan_blocks(const AttentionParts& parts, int block_panels, Sharing sharing = {});
+/// The most queries that a sequence may have for direct blocks to serve it, which may be 0.
+int most_direct_queries(const AttentionProblem& problem, const AttentionResult& result);
+
+Plan plan_forward(const AttentionParts& parts, int block_panels, int direct_queries, int threads);
+Plan plan_backward(const AttentionParts& parts, int block_panels, Sharing sharing);
 
 /// The rows of a tensor with `batch` entries that belong to no sequence.
 std::vector<Span> uncovered_rows(const SpanTable& table, int sequences, int batch);

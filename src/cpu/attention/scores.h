@@ -83,9 +83,9 @@ class Scores {
     }
     for_each_vector(panel, [&](int row) {
       const auto begin = load<Ints>(begins + row), end = load<Ints>(ends + row);
-      update(row, {0, lesser(begins[row + kLanes - 1], keys.size())},
+      update(row, {0, lesser(panel.clear.begin, keys.end) - keys.begin},
              [&](Floats scores, int key) { return begin <= key ? scores : splat(-kInfinity); });
-      update(row, {greater(ends[row], 0), keys.size()},
+      update(row, {greater(panel.clear.end - keys.begin, 0), keys.size()},
              [&](Floats scores, int key) { return end > key ? scores : splat(-kInfinity); });
     });
   }

@@ -28,7 +28,7 @@ class alignas(kCacheLine) OnlineSoftmax {
       Floats sum{};
       const auto weigh = [&](int key) __attribute__((always_inline)) {
         // Subtracting first is exact near the peak, and cannot overflow under a huge bias.
-        const Floats weights = exp(scores.get(key, row) - shift);
+        const Floats weights = exp<Format::kPrecision>(scores.get(key, row) - shift);
         sum += weights;
         return dropout.data != nullptr ? weights * dropout.get(key, row) : weights;
       };

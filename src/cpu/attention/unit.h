@@ -37,27 +37,29 @@ WARPLOOM_INLINE void for_each_vector(const Panel& panel, const Visit& visit) {
 /// Finds a unit's rows in the tensors.
 class Unit {
  public:
-  Unit(const AttentionParts& parts, const Block& block)
-      : parts(parts),
+  Unit(const AttentionProblem& problem, const Block& block)
+      : problem(problem),
+        parts(problem.parts),
         sequence(block.sequence),
         kv_head(block.kv_head),
         queries(parts.queries[sequence]),
         keys(parts.keys[sequence]),
-        band{parts.band, queries.length, keys.length} {}
+        band{parts.band, queries.length, keys.length},
+        grid(parts, queries.length, block.kv_heads) {}
 
   void describe(Panel& panel, i64 index) const {
-    const PanelGrid grid(parts, queries.length);
-    const int first_head = kv_head * parts.heads_per_kv() + grid.first_head(index);
     const int rows = grid.rows(index), fold = grid.fold();
+    int first_head = kv_head * parts.heads_per_kv() + grid.first_head(index);
     int query = static_cast<int>(grid.first_row(index) / fold);
     int head = static_cast<int>(grid.first_row(index) % fold);
     for (int row = 0; row < round_up(rows, kLanes); ++row) {
       panel.query[row] = query;
       panel.head[row] = first_head + head;
-      if (row + 1 < rows && ++head == fold) {
-        head = 0;
-        ++query;
-      }
+      if (row + 1 >= rows || ++head < fold) continue;
+      head = 0;
+      if (++query < queries.length) continue;
+      query = 0;
+      first_head += fold;
     }
     panel.rows = rows;
     panel.queries = {panel.query[0], query + 1};
@@ -109,10 +111,12 @@ class Unit {
     return parts.lse_origin(queries, panel.head[row]) + panel.query[row];
   }
 
+  const AttentionProblem& problem;
   const AttentionParts& parts;
   const int sequence, kv_head;
   const Span queries, keys;
   const Visibility band;
+  const PanelGrid grid;
 
  private:
   template <class Offset>

@@ -41,10 +41,17 @@ inline Sight look_at(const PatternTable& pattern, Panel& panel, Interval tile) {
   return {{0, 0}};
 }
 
+inline void expect_keys(Prefetcher& prefetcher, const Unit& unit, Interval keys) {
+  prefetcher.clear();
+  prefetcher.add(unit.key_rows(unit.problem.k, keys));
+  prefetcher.add(unit.key_rows(unit.problem.v, keys));
+}
+
 /// Takes a block's panels past the tiles of keys that any of them sees. For each such tile it calls
 /// `pass.enter(keys)`, `pass.attend(state)` for each panel that sees it, and `pass.leave()`.
+/// What it will need next goes to the prefetcher, if there is one.
 template <class Pass, class State>
-void walk(Pass& pass, const Unit& unit, State* states, int panels) {
+void walk(Pass& pass, const Unit& unit, State* states, int panels, Prefetcher* prefetcher) {
   Interval reach{unit.keys.length, 0};
   const auto widen = [](Interval& hull, Interval part) {
     if (part.size() > 0) hull = {lesser(hull.begin, part.begin), greater(hull.end, part.end)};
@@ -59,8 +66,16 @@ void walk(Pass& pass, const Unit& unit, State* states, int panels) {
     }
     if (seen.size() == 0) continue;
     pass.enter(seen);
+    const Interval next{first + kTileKeys, lesser(first + 2 * kTileKeys, reach.end)};
+    if (prefetcher != nullptr) expect_keys(*prefetcher, unit, next);
     for (int i = 0; i < panels; ++i) {
-      if (states[i].sight.keys.size() > 0) pass.attend(states[i]);
+      if (states[i].sight.keys.size() == 0) continue;
+      if (prefetcher != nullptr && unit.problem.bias) {
+        const State& after = states[(i + 1) % panels];
+        prefetcher->add(unit.bias_rows(unit.problem.bias, after.panel,
+                                       i + 1 < panels ? after.sight.keys : next));
+      }
+      pass.attend(states[i]);
     }
     pass.leave();
   }

@@ -16,9 +16,16 @@ WARPLOOM_INLINE Floats polynomial([[maybe_unused]] Floats x, float first, Rest..
   }
 }
 
-/// 2^x, to a relative 2e-7. Exact at 0 and at both infinities; below 2^-126 it may give 0.
+/// The relative error of an exponential: 2e-7, or 3e-6 for a result that is rounded to 16 bits.
+enum class Precision : u8 { kFloat32, kHalf };
+
+/// 2^x. Exact at 0 and at both infinities; below 2^-126 it may give 0.
+template <Precision kPrecision = Precision::kFloat32>
 WARPLOOM_INLINE Floats exp2(Floats x) {
   const auto of_fraction = [](Floats f) {
+    if (kPrecision == Precision::kHalf) {
+      return polynomial(f, 1, 0.693044829F, 0.241280328F, 0.052242212F, 0.0134268475F);
+    }
     return polynomial(f, 1, 0.693151312F, 0.240164444F, 0.0557999371F, 0.00901699679F,
                       0.0018671459F);
   };
@@ -34,7 +41,10 @@ WARPLOOM_INLINE Floats exp2(Floats x) {
 #endif
 }
 
-WARPLOOM_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
+template <Precision kPrecision = Precision::kFloat32>
+WARPLOOM_INLINE Floats exp(Floats x) {
+  return exp2<kPrecision>(x * kLog2E);
+}
 
 /// The natural logarithm of a normal, positive x, to a relative 3e-7. Keeps a NaN or an infinity.
 WARPLOOM_INLINE Floats log(Floats x) {

@@ -20,6 +20,9 @@ WARPLOOM_INLINE void visit_operand(const Rows& rows, const Visit& visit) {
 
 template <class Format, class Access>
 WARPLOOM_INLINE Floats read_words(const Access& source, int row, int word) {
+  if constexpr (Format::kDepth > 1) {
+    if (const auto* words = source.find_vector(row, word * Format::kDepth)) return load(words);
+  }
   Floats parts[Format::kDepth];
   WARPLOOM_UNROLL
   for (int i = 0; i < Format::kDepth; ++i) {

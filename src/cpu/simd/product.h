@@ -1,6 +1,8 @@
 #pragma once
 
 #include "cpu/simd/elements.h"
+#include "cpu/simd/math.h"
+#include "cpu/simd/prefetch.h"
 #include "cpu/simd/tile.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
@@ -10,6 +12,7 @@ namespace warploom::cpu::WARPLOOM_ISA {
 
 struct Float32Format {
   static constexpr int kDepth = 1;
+  static constexpr Precision kPrecision = Precision::kFloat32;
 
   static WARPLOOM_INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
     return multiply_add(a, b, sum);
@@ -23,6 +26,7 @@ struct Float32Format {
 #ifdef WARPLOOM_FOR_AVX512_BF16
 struct BFloat16Format {
   static constexpr int kDepth = 2;
+  static constexpr Precision kPrecision = Precision::kHalf;
 
   static WARPLOOM_INLINE Floats accumulate(Floats sum, Floats a, Floats b) {
     return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b));
@@ -81,6 +85,7 @@ struct Product {
   Tile b;
   Epilogue epilogue;
   int rows, vectors, words;
+  Prefetcher* prefetcher;
 };
 
 /// The micro-kernel: kRows by kVectors sums stay in registers along the whole depth.
@@ -133,6 +138,7 @@ template <class Format, int kRows, int kVectors>
   const int end =
       kRows == kBlockRows && product.rows % kRows == 2 ? product.rows - 8 : product.rows;
   for (; row + kRows <= end; row += kRows) {
+    if (product.prefetcher != nullptr) product.prefetcher->step();
     multiply_block<Format, kRows, kVectors>(product, row, column);
   }
   if constexpr (kRows > 1) {
@@ -152,12 +158,14 @@ WARPLOOM_INLINE void multiply_strips(const Product& product, int vector = 0) {
 }  // namespace detail
 
 /// The product of a [rows, depth] and b [depth, columns], into c. Each sum is taken in order of
-/// depth, so its bits do not depend on the extents or on its place.
+/// depth, so its bits do not depend on the extents or on its place. Between blocks of sums, it
+/// lets the prefetcher take a step.
 template <class Format>
-[[gnu::noinline]] void multiply(Tile c, Factor a, Tile b, Extents extents, Epilogue epilogue) {
+[[gnu::noinline]] void multiply(Tile c, Factor a, Tile b, Extents extents, Epilogue epilogue,
+                                Prefetcher* prefetcher = nullptr) {
   detail::multiply_strips<Format>({c, a, b, epilogue, extents.rows,
                                    ceil_div(extents.columns, kLanes),
-                                   ceil_div(extents.depth, Format::kDepth)});
+                                   ceil_div(extents.depth, Format::kDepth), prefetcher});
 }
 
 }  // namespace warploom::cpu::WARPLOOM_ISA

@@ -9,7 +9,7 @@ namespace warploom::cpu::WARPLOOM_ISA {
 /// Rows of a user's tensor. Each has an address of its own, which covers strides, pages and
 /// broadcasts alike.
 struct Rows {
-  static constexpr int kCapacity = 128;
+  static constexpr int kCapacity = 192;
 
   DType dtype;
   int count, width;
@@ -43,6 +43,13 @@ class RowAccess {
     return gather(at(row, column), step_, lesser(width_ - column, kLanes));
   }
 
+  /// The vector's worth of bytes from `column` on, if all are adjacent elements of the row.
+  WARPLOOM_INLINE const Stored* find_vector(int row, int column) const {
+    constexpr int kElements = sizeof(Floats) / sizeof(Stored);
+    const bool whole = row < count_ && column + kElements <= adjacent_;
+    return whole ? reinterpret_cast<const Stored*>(starts_[row]) + column : nullptr;
+  }
+
   WARPLOOM_INLINE void write(int row, int column, Floats values) const {
     if (column + kLanes <= adjacent_) [[likely]] {
       return Element::write(reinterpret_cast<Stored*>(starts_[row]) + column, values);
@@ -51,8 +58,17 @@ class RowAccess {
   }
 
  private:
+  static constexpr u64 byte_mask(int count) { return ~u64{0} >> (64 - count * sizeof(Stored)); }
+
   [[gnu::noinline]] static Floats gather(const Stored* first, i64 step, int count) {
     Stored elements[kLanes] = {};
+#if WARPLOOM_VECTOR_BYTES == 64
+    if (step == 1) {
+      const __m512i bytes = _mm512_maskz_loadu_epi8(byte_mask(count), first);
+      std::memcpy(elements, &bytes, sizeof elements);
+      return Element::read(elements);
+    }
+#endif
     for (int i = 0; i < count; ++i) elements[i] = first[i * step];
     return Element::read(elements);
   }
@@ -60,6 +76,13 @@ class RowAccess {
   [[gnu::noinline]] static void scatter(Stored* first, i64 step, int count, Floats values) {
     Stored elements[kLanes];
     Element::write(elements, values);
+#if WARPLOOM_VECTOR_BYTES == 64
+    if (step == 1) {
+      __m512i bytes{};
+      std::memcpy(&bytes, elements, sizeof elements);
+      return _mm512_mask_storeu_epi8(first, byte_mask(count), bytes);
+    }
+#endif
     for (int i = 0; i < count; ++i) first[i * step] = elements[i];
   }
 

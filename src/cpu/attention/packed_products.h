@@ -1,0 +1,70 @@
+#pragma once
+
+#include "cpu/attention/unit.h"
+
+namespace warploom::cpu::WARPLOOM_ISA {
+
+/// The two products of the forward pass, over packed keys and values that a block's panels share.
+template <class Operands>
+class PackedProducts {
+ public:
+  using Format = Operands;
+  static constexpr bool kPrefetches = true;
+
+  /// What a panel keeps, both transposed.
+  struct Held {
+    Tile q, out;
+  };
+
+  PackedProducts(const AttentionProblem& problem, Arena& arena, Prefetcher& prefetcher)
+      : problem_(problem),
+        prefetcher_(&prefetcher),
+        head_size_(problem.head_size()),
+        value_size_(problem.value_size()),
+        k_(Tile::take(arena, kTileKeys, Tile::stride_for(ceil_div(head_size_, Format::kDepth)))),
+        v_(Tile::take(arena, kTileKeys, Tile::stride_for(value_size_))) {}
+
+  Held take(Arena& arena) const {
+    return {take_panel_tile(arena, transposed_height<Format>(head_size_)),
+            take_panel_tile(arena, transposed_height(value_size_))};
+  }
+
+  void start(Held held, const Rows& q) const {
+    pack_transposed<Format>(held.q, q);
+    held.out.clear(value_size_);
+  }
+
+  void enter(const Unit& unit, Interval keys) {
+    first_key_ = keys.begin;
+    pack_along<Format>(k_, unit.key_rows(problem_.k, keys));
+    pack_down<Format>(v_, unit.key_rows(problem_.v, keys));
+  }
+
+  void score(Tile scores, Held held, const Panel& panel, Interval keys) const {
+    multiply<Format>(scores, plain(k_.from_row(keys.begin - first_key_)), held.q,
+                     {keys.size(), panel.rows, head_size_}, assign(problem_.parts.scale),
+                     prefetcher_);
+  }
+
+  void accumulate(Held held, Tile weights, const Panel& panel, Interval keys,
+                  const float* shrink) const {
+    const Tile values = v_.from_row((keys.begin - first_key_) / Format::kDepth);
+    multiply<Format>(held.out, transposed(values), weights, {value_size_, panel.rows, keys.size()},
+                     rescale_and_add(shrink), prefetcher_);
+  }
+
+  /// The weighted sums of values, [row][column]. Overwrites the packed values.
+  Tile finish(Held held, int rows) const {
+    transpose(v_, held.out, value_size_, rows);
+    return v_;
+  }
+
+ private:
+  const AttentionProblem& problem_;
+  Prefetcher* const prefetcher_;
+  const int head_size_, value_size_;
+  const Tile k_, v_;
+  int first_key_ = 0;
+};
+
+}  // namespace warploom::cpu::WARPLOOM_ISA
