@@ -78,12 +78,10 @@ class Softmax {
       float top = origin(half), scale = score_scale(parts);
       if (parts.sinks != nullptr) {
         const float sink = parts.sinks[head], lead = fmaf(top, -scale, sink);
-        if (sum == 0 ? sink != -infinity() : lead > 0) {
-          share = sum == 0 ? 0 : fast_exp(-lead);
-          sum = sum * share + 1, top = sink, scale = 1;
-        } else {
-          sum += fast_exp(lead);
-        }
+        const bool sink_leads = sum == 0 ? sink != -infinity() : lead > 0;
+        const float lesser_weight = fast_exp(-fabsf(lead));
+        if (sink_leads) share = lesser_weight, top = sink, scale = 1;
+        sum = fmaf(sum, share, sink_leads ? 1 : lesser_weight);
       }
       const float log_sum = fast_log(sum), lse = fmaf(top, scale, log_sum);
       totals.output_scale[half] = sum == 0 ? 0 : share * keep_scale(parts) * fast_reciprocal(sum);

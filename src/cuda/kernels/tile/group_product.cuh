@@ -21,7 +21,10 @@ WARPLOOM_INLINE u64 descriptor(u32 address, int step) {
                          ? step / kStepsPerPanel * kPanelBytes + step % kStepsPerPanel * kStepDepth * 2
                          : step * kStepDepth * kPanelRowBytes;
   const u32 low = (address / kUnit % (1 << 14) | kLeading << 16) + offset / kUnit;
-  return u64{kSwizzle128 | kStride} << 32 | low;
+  // Joined in assembly, or the compiler would do the additions in 64 bits.
+  u64 whole;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low), "n"(kSwizzle128 | kStride));
+  return whole;
 }
 
 /// Starts result = a b.

@@ -18,11 +18,11 @@ class ForwardConsumer : Consumer {
     if (group() == kGroups - 1) pass_turn();
     while (receive_work()) {
       begin_work();
-      finish_walk();
-      // When the next queries are already here, their first product goes with this work's last.
-      while (kQueryStages > 1 && receive_work()) {
-        change_work();
+      while (true) {
         finish_walk();
+        // When the next queries are already here, their first product goes with this work's last.
+        if (kQueryStages == 1 || !receive_work()) break;
+        change_work();
       }
       end_work();
     }
