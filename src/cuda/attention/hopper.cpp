@@ -106,6 +106,7 @@ class Launcher {
                  {"kSharedBytes", shared_bytes},
                  {"kProducerRegisters", tiles.producer_registers},
                  {"kTakesTurns", tiles.takes_turns},
+                 {"kX", tiles.x},  // TUNE
                  {"kSplit", split},
                  {"kSumsQueryGrad", tiles.query_grad == QueryGrad::kSummed},
                  {"kStoresQueryGrad", tiles.query_grad == QueryGrad::kStored}});

@@ -26,6 +26,7 @@ int tuned(const char* prefix, const char* name, int otherwise) {  // TUNE
 }
 
 Tiles retuned(const char* p, Tiles t) {  // TUNE
+  t.x = tuned(p, "x", 0);
   t.query_stages = tuned(p, "qs", t.query_stages);
   t.key_stages = tuned(p, "ks", t.key_stages);
   t.value_stages = tuned(p, "vs", t.value_stages);

@@ -21,6 +21,7 @@ struct Tiles {
   int scratch_bytes = 0;  ///< For each consumer warp.
   int kernel_bytes = 0;   ///< Of the shared memory that the kernel adds to the pipeline's.
   int producer_registers = 0;
+  int x = 0;  // TUNE
   bool takes_turns = false;
   QueryGrad query_grad = QueryGrad::kNone;
 

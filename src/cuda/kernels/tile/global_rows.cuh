@@ -15,6 +15,12 @@ struct GlobalRows {
   WARPLOOM_INLINE bool holds(int row, int column) const { return row < rows && column < columns; }
 };
 
+/// Left to itself, the compiler would branch around each store and all that leads up to it.
+WARPLOOM_INLINE void store_if(bool condition, void* to, uint4 bits) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               ::"r"(int{condition}), "l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+}
+
 /// Transposes a 4 x 4 matrix of which each lane of a quad holds a row.
 WARPLOOM_INLINE void transpose_quad(u32 (&words)[kQuad]) {
 #pragma unroll
@@ -58,9 +64,8 @@ WARPLOOM_INLINE void store(const GlobalRows<T>& to, const Fragment<kColumns>& fr
       }
       transpose_quad(words);
       const int column = first + lane() % kQuad * 8;
-      if (column < kColumns && to.holds(row, column)) {
-        *reinterpret_cast<uint4*>(to.at(row, column)) = {words[0], words[1], words[2], words[3]};
-      }
+      store_if(column < kColumns && to.holds(row, column), to.at(row, column),
+               {words[0], words[1], words[2], words[3]});
     }
   }
 }

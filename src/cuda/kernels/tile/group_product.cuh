@@ -56,13 +56,19 @@ WARPLOOM_INLINE void start_accumulate(Fragment<kColumns>& sum, const PackedFragm
   wgmma_commit();
 }
 
+/// Keeps the compiler from moving what computes or reads `fragment` across this point.
+template <int kColumns>
+WARPLOOM_INLINE void pin(Fragment<kColumns>& fragment) {
+#pragma unroll
+  for (float& value : fragment.values) asm volatile("" : "+f"(value)::"memory");
+}
+
 /// Waits for `result`, after which kLater products were started. Naming it keeps the compiler from
 /// reading it sooner. Inside a branch, this makes ptxas serialise every product.
 template <int kLater = 0, int kColumns>
 WARPLOOM_INLINE void wait_for(Fragment<kColumns>& result) {
   wgmma_wait<kLater>();
-#pragma unroll
-  for (float& value : result.values) asm volatile("" : "+f"(value)::"memory");
+  pin(result);
 }
 
 }  // namespace warploom

@@ -78,6 +78,7 @@ WARPLOOM_INLINE void store(const GlobalRows<T>& to, const Fragment<kColumns>& fr
   constexpr int kLanesPerRow = kPanelColumns / 8, kRowsAtOnce = kWarpSize / kLanesPerRow;
   const auto packed = rounded<T>(from);
   const int first_row = lane() / kLanesPerRow, piece = lane() % kLanesPerRow * 8;
+  T* corner = to.at(first_row, piece);
 #pragma unroll
   for (int first = 0; first < kColumns; first += kPanelColumns) {
     __syncwarp();
@@ -92,10 +93,8 @@ WARPLOOM_INLINE void store(const GlobalRows<T>& to, const Fragment<kColumns>& fr
 #pragma unroll
     for (int rows = 0; rows < kFragmentRows; rows += kRowsAtOnce) {
       const int row = rows + first_row, column = first + piece;
-      const uint4 bits = through.piece(row, piece);
-      if (column < kColumns && to.holds(row, column)) {
-        *reinterpret_cast<uint4*>(to.at(row, column)) = bits;
-      }
+      store_if(column < kColumns && to.holds(row, column), corner + rows * to.stride + first,
+               through.piece(row, piece));
     }
   }
 }

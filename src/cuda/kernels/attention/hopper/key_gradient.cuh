@@ -64,7 +64,8 @@ class KeyGradientConsumer : Consumer {
     const ColumnStatistics<kQueryRows> statistics{StepStatistics::at(q.stage()).rows[0], kQueryRows};
     const ScorePlace<kSide> place{parts_, work, step, warp_row()};
     wait_for<1>(scores);
-    const auto weights = recover_weights(scores, place, bias_reader(), statistics);
+    auto weights = recover_weights(scores, place, bias_reader(), statistics);
+    if (kX & 1) pin(weights.through_cap), weights.plain = weights.through_cap, out_grad.wait();
     wait_for(grads);
     v.release(last);
     to_score_gradient(grads, weights.through_cap, parts_, statistics);
