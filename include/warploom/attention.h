@@ -10,7 +10,8 @@
 
 namespace warploom {
 
-/// Where each sequence's rows lie in a tensor. Members are int32 [sequences] on the tensor's device.
+/// Where each sequence's rows lie in a tensor. Members are int32 [sequences] on the tensor's
+/// device.
 ///
 ///   nothing             sequence s is the whole of batch entry s
 ///   offsets             rows [offsets[s], offsets[s + 1]), so there is one entry more
@@ -27,8 +28,8 @@ struct Ranges {
 /// Rows that belong to no sequence get output 0, LSE minus infinity and zero gradients.
 struct Sequences {
   Ranges queries{}, keys{};
-  /// int32 [sequences, pages]. With it k and v are [pool, page size, kv heads, head size], and row r
-  /// of sequence s is row r % page size of page block_table[s, r / page size].
+  /// int32 [sequences, pages]. With it k and v are [pool, page size, kv heads, head size], and row
+  /// r of sequence s is row r % page size of page block_table[s, r / page size].
   TensorView block_table{};
 };
 
@@ -60,6 +61,16 @@ struct Dropout {
   TensorView seed{};  ///< One int64 on q's device. Needed when the rate is above 0.
 };
 
+/// Makes k and v quantised: both hold float8, int8, or uint8 with two unsigned 4-bit codes in a
+/// byte, the earlier one in the low half. An element is code * scale + shift. There is no backward
+/// pass.
+///
+/// Each member is float16 [batch, keys, kv heads, groups, 2]: the (scale, shift) of equal runs of a
+/// row's elements. The last two axes are contiguous, and the others may have stride 0.
+struct CacheScales {
+  TensorView k{}, v{};
+};
+
 /// One attention problem. All parts combine.
 struct Attention {
   TensorView q{};  ///< [batch, queries, heads, head size]: float32, float16 or bfloat16.
@@ -70,6 +81,7 @@ struct Attention {
   Score score{};
   Dropout dropout{};
   bool deterministic = false;  ///< Gradients repeat bit for bit, as the forward pass always does.
+  CacheScales cache_scales{};
 };
 
 /// What the forward pass writes, and the backward pass reads.
@@ -82,10 +94,10 @@ struct AttentionResult {
 };
 
 struct AttentionGradients {
-  TensorView out{};  ///< Read.
-  TensorView lse{};  ///< Read; optional, laid out like lse.
+  TensorView out{};          ///< Read.
+  TensorView lse{};          ///< Read; optional, laid out like lse.
   TensorView q{}, k{}, v{};  ///< Written whole.
-  TensorView bias{};   ///< Written; optional. The bias's shape and dtype, summed over its axes of 1.
+  TensorView bias{};  ///< Written; optional. The bias's shape and dtype, summed over its axes of 1.
   TensorView sinks{};  ///< Written; optional.
 };
 

@@ -15,7 +15,8 @@ enum class InstructionSet : std::uint8_t { kAutomatic, kBaseline, kAvx2, kAvx512
 struct Settings {
   GpuBackend gpu_backend = GpuBackend::kAutomatic;
   InstructionSet instruction_set = InstructionSet::kAutomatic;
-  int shared_memory_cap = 0;  ///< Bytes a block of the mma back end may use; 0 is the device's limit.
+  int shared_memory_cap =
+      0;  ///< Bytes a block of the mma back end may use; 0 is the device's limit.
 };
 
 /// What a call borrows from its caller. The default serves the CPU.

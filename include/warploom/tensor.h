@@ -8,11 +8,24 @@
 
 namespace warploom {
 
-enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBool };
+enum class DType : std::uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kBool,
+  kInt8,
+  kUInt8,
+  kFloat8E4M3,
+};
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::kBool:
+    case DType::kInt8:
+    case DType::kUInt8:
+    case DType::kFloat8E4M3:
       return 1;
     case DType::kFloat16:
     case DType::kBFloat16:

@@ -5,15 +5,20 @@
 
 namespace warploom {
 
-/// A checked attention call, lowered for the back ends. Any tensor may be empty, or strided at will.
+/// A checked attention call, lowered for the back ends. Any tensor may be empty, or strided at
+/// will.
 struct AttentionProblem {
   TensorView q{}, k{}, v{};
   TensorView bias{};  ///< As given; `parts.bias` has its broadcast strides.
   AttentionParts parts{};
   bool deterministic = false;
+  CacheScales cache_scales{};
 
+  bool quantized() const { return static_cast<bool>(cache_scales.k); }
   int head_size() const { return static_cast<int>(q.shape[3]); }
-  int value_size() const { return static_cast<int>(v.shape[3]); }
+  int value_size() const {
+    return static_cast<int>(v.shape[3]) * (v.dtype == DType::kUInt8 ? 2 : 1);
+  }
 
   /// Whether a row of k may serve several sequences, whose gradients must then be summed.
   bool may_share_keys() const {
@@ -23,7 +28,9 @@ struct AttentionProblem {
 };
 
 inline BiasTable bias_table(const TensorView& bias) {
-  const auto stride = [&](int axis) -> i64 { return bias.shape[axis] == 1 ? 0 : bias.strides[axis]; };
+  const auto stride = [&](int axis) -> i64 {
+    return bias.shape[axis] == 1 ? 0 : bias.strides[axis];
+  };
   return {bias.data, stride(0), stride(1), stride(2), stride(3)};
 }
 
