@@ -1,0 +1,1 @@
+"""Layers that work on each row of a tensor, or on each element."""
