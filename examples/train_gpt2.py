@@ -46,8 +46,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, attention: Attention) -> Tensor:
         x = x + self.out(attention(self.qkv(x).unflatten(2, (3, -1, HEAD_SIZE))).flatten(2))
-        change: Tensor = self.mlp(x)
-        return x + change
+        return torch.add(x, self.mlp(x))
 
 
 class GPT2(nn.Module):
