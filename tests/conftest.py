@@ -65,7 +65,7 @@ def pytest_collection_modifyitems(config, items):
             continue
         if not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
-        elif config.pluginmanager.hasplugin("timeout"):
+        elif hasattr(config.option, "timeout"):  # pytest-timeout is loaded.
             # No signal handler gets to run while a thread waits for the GPU.
             item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS, method="thread"))
 
