@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,7 +42,7 @@ def all_parts(device):
         "sequences": wl.Sequences(key_lengths=torch.tensor([ROWS, 7])),
         "bias": leaf(HEADS, 1, ROWS, device=device),
         "sinks": leaf(HEADS, device=device),
-        "alibi": torch.rand(HEADS),
+        "alibi": torch.rand(HEADS, device=device),
         "softcap": 5.0,
         "deterministic": True,
     }
@@ -78,10 +79,10 @@ def test_all_parts_compile_as_one_graph(device):
     )
 
 
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False})  # Probing the compiler takes seconds.
 def test_inductor_compiles_one_graph_for_all_lengths(device):
     def function(q, k, v):
-        first = wl.attention(q, k, v, mask=wl.Mask.causal())
-        return wl.attention(first, k, v, sequences=wl.Sequences.packed(offsets))
+        return wl.attention(q, k, v, mask=wl.Mask.causal(), sequences=wl.Sequences.packed(offsets))
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for attempt, ends in enumerate([[0, 5, 21], [0, 9, 9, 30, 37]]):
