@@ -13,6 +13,7 @@ from harness.devices import Watchdog, host_backends
 MARKERS = [
     "gpu: needs a CUDA GPU",
     "smoke: a quick subset that touches every part of attention, in both passes",
+    "decode: attention over a cache, without gradients",
     "fallback: `backend` also takes the plain PyTorch fallback",
     "only_on(device): `backend` takes only the back ends of this device",
 ]

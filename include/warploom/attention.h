@@ -66,7 +66,8 @@ struct Dropout {
 /// pass.
 ///
 /// Each member is float16 [batch, keys, kv heads, groups, 2]: the (scale, shift) of equal runs of a
-/// row's elements. The last two axes are contiguous, and the others may have stride 0.
+/// row's elements. The last two axes are contiguous, and the others may have stride 0. A pair is
+/// aligned to 4 bytes, and a group is whole bytes.
 struct CacheScales {
   TensorView k{}, v{};
 };

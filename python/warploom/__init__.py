@@ -10,6 +10,7 @@ from warploom.ops.attention.api import attention
 from warploom.ops.attention.explain import Explanation, backends, explain
 from warploom.ops.attention.parts import Mask, Sequences
 from warploom.ops.attention.pytorch import scaled_dot_product_attention, varlen_attn
+from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.merge import merge_attention
 
 __version__ = str(_library.version())
@@ -18,6 +19,7 @@ __all__ = [
     "Explanation",
     "Mask",
     "Pattern",
+    "QuantizedKV",
     "Sequences",
     "attention",
     "backends",

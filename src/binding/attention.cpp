@@ -19,6 +19,7 @@ Attention read_call(Arguments& from) {
   call.dropout = {.rate = from.value<float>(), .seed = tensor(from, "seed")};
   call.deterministic = from.value<bool>();
   from.value<bool>();  // heads_first, which shows in the strides of out.
+  call.cache_scales = {.k = tensor(from, "cache_scales.k"), .v = tensor(from, "cache_scales.v")};
   call.mask = {.left = from.optional<std::int64_t>(),
                .right = from.optional<std::int64_t>(),
                .chunk = from.optional<std::int64_t>(),
@@ -93,8 +94,8 @@ WARPLOOM_BIND(explain_attention_backward) {
 WARPLOOM_BIND(check_attention) {
   const Attention call = read_call(arguments);
   const auto& shape = call.q.shape;
-  const TensorView out = TensorView::contiguous(call.q.data, call.q.dtype,
-                                                {shape[0], shape[1], shape[2], call.v.shape[3]});
+  const TensorView out = TensorView::contiguous(
+      call.q.data, call.q.dtype, {shape[0], shape[1], shape[2], elements_in_row(call.v)});
   const Purpose purpose = arguments.value<bool>() ? Purpose::kRun : Purpose::kExplain;
   lower_attention_forward(call, {.out = out}, purpose);
   return {};

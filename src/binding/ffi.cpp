@@ -19,6 +19,9 @@ std::optional<DType> dtype_of(DLDataType type) {
   if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
   if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
   if (type.code == kDLInt && type.bits == 64) return DType::kInt64;
+  if (type.code == kDLInt && type.bits == 8) return DType::kInt8;
+  if (type.code == kDLUInt && type.bits == 8) return DType::kUInt8;
+  if (type.code == kDLFloat8_e4m3fn) return DType::kFloat8E4M3;
   if (type.code == kDLBool) return DType::kBool;
   return std::nullopt;
 }

@@ -5,6 +5,11 @@
 
 namespace warploom {
 
+/// The head size of k or v. Each byte of a uint8 cache holds two codes.
+inline std::int64_t elements_in_row(const TensorView& cache) {
+  return cache.shape[3] * (cache.dtype == DType::kUInt8 ? 2 : 1);
+}
+
 /// A checked attention call, lowered for the back ends. Any tensor may be empty, or strided at
 /// will.
 struct AttentionProblem {
@@ -16,9 +21,7 @@ struct AttentionProblem {
 
   bool quantized() const { return static_cast<bool>(cache_scales.k); }
   int head_size() const { return static_cast<int>(q.shape[3]); }
-  int value_size() const {
-    return static_cast<int>(v.shape[3]) * (v.dtype == DType::kUInt8 ? 2 : 1);
-  }
+  int value_size() const { return static_cast<int>(elements_in_row(v)); }
 
   /// Whether a row of k may serve several sequences, whose gradients must then be summed.
   bool may_share_keys() const {

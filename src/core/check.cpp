@@ -16,6 +16,12 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
       return stream << "int64";
     case DType::kBool:
       return stream << "bool";
+    case DType::kInt8:
+      return stream << "int8";
+    case DType::kUInt8:
+      return stream << "uint8";
+    case DType::kFloat8E4M3:
+      return stream << "float8_e4m3fn";
   }
   return stream << "dtype " << static_cast<int>(dtype);
 }

@@ -16,20 +16,51 @@ void check_operand(const Operation& op, const char* name, const TensorView& tens
              " has shape ", ShapeOf{tensor}, ", but an axis may be at most ", kMaxRows, " long");
 }
 
+/// The dtype that k and v need.
+DType cache_dtype(const Operation& op, const Attention& call) {
+  if (!call.cache_scales.k && !call.cache_scales.v) return call.q.dtype;
+  op.require(call.cache_scales.k && call.cache_scales.v, "only ", call.cache_scales.k ? 'k' : 'v',
+             " has scales, but k and v need to be quantised alike");
+  const DType codes = call.k.dtype;
+  op.require(codes == DType::kFloat8E4M3 || codes == DType::kInt8 || codes == DType::kUInt8,
+             "k is ", codes, ", but with scales needs to be float8_e4m3fn, int8 or uint8");
+  return codes;
+}
+
+void check_scales(const Operation& op, const char* name, const TensorView& scales,
+                  const TensorView& codes) {
+  if (!scales) return;
+  const std::int64_t groups = scales.shape[3];
+  Argument(op, name, scales)
+      .dtype(DType::kFloat16)
+      .shape({codes.shape[0], codes.shape[1], codes.shape[2], groups, 2},
+             "[batch, keys, kv heads, groups, 2]")
+      .contiguous(3);
+  op.require(groups > 0 && codes.shape[3] % groups == 0, name, " has ", groups,
+             " groups, which does not divide the ", codes.shape[3], " bytes of a row");
+  // Kernels read a scale and its shift as one word.
+  auto halves = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(scales.data) / 2);
+  for (int axis = 0; axis < 3; ++axis) halves |= scales.shape[axis] > 1 ? scales.strides[axis] : 0;
+  op.require(halves % 2 == 0, name, " has an odd stride or offset, but each (scale, shift) needs ",
+             "to lie at a multiple of 4 bytes");
+}
+
 void check_operands(const Operation& op, const Attention& call) {
   const TensorView &q = call.q, &k = call.k, &v = call.v;
   op.require(
       q.dtype == DType::kFloat32 || q.dtype == DType::kFloat16 || q.dtype == DType::kBFloat16,
       "q is ", q.dtype, ", but needs to be float32, float16 or bfloat16");
   check_operand(op, "q", q, q.dtype, "[batch, queries, heads, head size]");
-  check_operand(op, "k", k, q.dtype, "[batch, keys, kv heads, head size]");
-  check_operand(op, "v", v, q.dtype, "[batch, keys, kv heads, value size]");
-  op.require(k.shape[3] == q.shape[3], "k has head size ", k.shape[3], ", but needs q's, ",
-             q.shape[3]);
+  check_operand(op, "k", k, cache_dtype(op, call), "[batch, keys, kv heads, head size]");
+  check_operand(op, "v", v, k.dtype, "[batch, keys, kv heads, value size]");
+  op.require(elements_in_row(k) == q.shape[3], "k has head size ", elements_in_row(k),
+             ", but needs q's, ", q.shape[3]);
   op.require(k.shape[2] == 0 ? q.shape[2] == 0 : q.shape[2] % k.shape[2] == 0, "k has ", k.shape[2],
              " heads, which does not divide q's ", q.shape[2]);
   op.require(std::equal(v.shape.begin(), v.shape.begin() + 3, k.shape.begin()), "v has shape ",
              ShapeOf{v}, ", but needs the batch, keys and heads of k, which has ", ShapeOf{k});
+  check_scales(op, "cache_scales.k", call.cache_scales.k, k);
+  check_scales(op, "cache_scales.v", call.cache_scales.v, v);
 }
 
 int lower_reach(const Operation& op, const char* name, std::optional<std::int64_t> reach) {
@@ -148,7 +179,8 @@ AttentionProblem lower(const Operation& op, const Attention& call) {
                            .k = call.k,
                            .v = call.v,
                            .bias = call.score.bias,
-                           .deterministic = call.deterministic};
+                           .deterministic = call.deterministic,
+                           .cache_scales = call.cache_scales};
   AttentionParts& parts = problem.parts;
   parts.heads = static_cast<int>(call.q.shape[2]);
   // Back ends divide by it, even when there is no head at all.
@@ -172,7 +204,7 @@ void check_row_statistic(const Operation& op, const char* name, const TensorView
 void check_result(const Operation& op, const Attention& call, const AttentionResult& result) {
   const TensorView& q = call.q;
   Argument(op, "out", result.out)
-      .shape({q.shape[0], q.shape[1], q.shape[2], call.v.shape[3]},
+      .shape({q.shape[0], q.shape[1], q.shape[2], elements_in_row(call.v)},
              "[batch, queries, heads, value size]")
       .dtype(q.dtype);
   if (result.lse) check_row_statistic(op, "lse", result.lse, q);
@@ -217,6 +249,7 @@ AttentionProblem lower_attention_backward(const Attention& call, const Attention
                                           const AttentionGradients& gradients, Purpose purpose) {
   const Operation op{.name = "attention_backward", .device = call.q.device, .purpose = purpose};
   const AttentionProblem problem = lower(op, call);
+  op.require(!problem.quantized(), "k and v are quantised, so there is no backward pass");
   check_result(op, call, result);
   check_gradients(op, call, result, gradients);
   return problem;

@@ -7,21 +7,12 @@ import warploom as wl
 from harness import oracle
 from harness.cases import DTYPES, Case
 from harness.compare import assert_within_rule
+from harness.devices import captured
 from harness.run import assert_right, both_passes, forward, options_of, placed
 
 pytestmark = pytest.mark.only_on("cuda")
 
 RAGGED = Case(queries=(70, 0, 140), keys=(70, 9, 200), right=0)
-
-
-def captured(function):
-    """A CUDA graph of `function`, and the tensors that its replays write."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        function()
-    with torch.cuda.graph(graph, stream=stream):
-        return graph, function()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -205,7 +205,7 @@ PAGED = fmha.attn_bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens(
         ((X, X, X, BLOCKS), ValueError, "batch size 1"),
         ((X[:1], X[:1], X[:1], BLOCKS), ValueError, "covers 5 queries"),
         ((X[:1], X[:1], X[:1], PAGED), ValueError, "whole pages of 3"),
-        ((X, X.int(), X.int()), NotImplementedError, "quantised"),
+        ((X, X.int(), X), NotImplementedError, "quantised"),
         ((X.double(), X.double(), X.double()), NotImplementedError, "float64"),
         ((X, X, X, fmha.AttentionBias()), NotImplementedError, "is a AttentionBias"),
     ],

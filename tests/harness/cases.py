@@ -66,7 +66,7 @@ class Case:
         """The call that makes this case."""
         changed = (f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
         words = ",".join(f"{name}={getattr(self, name)!r}" for name in changed)
-        return f"Case({words})".replace(" ", "")
+        return f"{type(self).__name__}({words})".replace(" ", "")
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -74,6 +74,10 @@ class Case:
     def inputs(self):
         """On the CPU, contiguous, and NaN wherever no sequence lies."""
         return Builder(self).inputs()
+
+    def finish(self, inputs):
+        """Makes the views that a move to the device would not keep."""
+        return inputs
 
 
 def int32(values):

@@ -50,6 +50,16 @@ def cpu_threads(count):
         torch.set_num_threads(before)
 
 
+def captured(function):
+    """A CUDA graph of `function`, and the tensors that its replays write."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, function()
+
+
 class Watchdog:
     """After a hang or a fault, every later use of the GPU by this process would fail too."""
 

@@ -33,6 +33,8 @@ class Inputs:
     sinks: torch.Tensor | None = None
     dropout: float = 0.0
     deterministic: bool = False
+    k_scales: torch.Tensor | None = None  # With these, k and v are codes.
+    v_scales: torch.Tensor | None = None
 
     def tensors(self):
         return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -179,8 +181,18 @@ def attend(inputs, seed=0):
     return out, lse
 
 
+def dequantized(codes, scales):
+    if codes.dtype == torch.uint8:
+        codes = torch.stack([codes % 16, codes // 16], -1).flatten(-2)
+    per_element = scales.double().repeat_interleave(codes.shape[-1] // scales.shape[-2], -2)
+    return codes.double() * per_element[..., 0] + per_element[..., 1]
+
+
 def evaluate(inputs, dtype, seed=0):
     """Out, LSE and every gradient by name, with q, k and v converted to `dtype`."""
+    if inputs.k_scales is not None:
+        k, v = dequantized(inputs.k, inputs.k_scales), dequantized(inputs.v, inputs.v_scales)
+        inputs = dataclasses.replace(inputs, k=k, v=v, k_scales=None, v_scales=None)
     converted = {
         name: x.detach().to(dtype if name in "qkv" else torch.promote_types(x.dtype, dtype))
         for name, x in inputs.tensors().items()

@@ -48,8 +48,15 @@ def placed(inputs, device, strides="contiguous"):
     return inputs
 
 
+def operands_of(inputs):
+    """The positional arguments of wl.attention."""
+    if inputs.k_scales is None:
+        return inputs.q, inputs.k, inputs.v
+    return inputs.q, *map(wl.QuantizedKV, (inputs.k, inputs.v), (inputs.k_scales, inputs.v_scales))
+
+
 def forward(inputs):
-    out, lse = wl.attention(inputs.q, inputs.k, inputs.v, **options_of(inputs), return_lse=True)
+    out, lse = wl.attention(*operands_of(inputs), **options_of(inputs), return_lse=True)
     return {"out": out, "lse": lse}
 
 
@@ -158,7 +165,7 @@ def examine(backend, subject, only=None):
     """The results of a Case or of placed Inputs, and what is wrong with them."""
     trusts_out = isinstance(subject, Case) and subject.trusts_out and subject.backward
     if isinstance(subject, Case):
-        subject = placed(subject.inputs(), backend.device, subject.strides)
+        subject = subject.finish(placed(subject.inputs(), backend.device, subject.strides))
     attempt = Attempt(subject, poison_scratch=backend.name != "fallback")
     try:
         backend.run(attempt)

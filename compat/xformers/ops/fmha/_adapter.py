@@ -13,6 +13,7 @@ from warploom.ops.operator import records_gradient
 from xformers.ops.fmha._cache_bias import PagedBias
 from xformers.ops.fmha._inputs import Context, Gradients, Inputs
 from xformers.ops.fmha._packed_bias import VarlenBias
+from xformers.ops.fmha._quantized import fp8_view, int4_view
 from xformers.ops.fmha._torch_ops import is_watched, run_named
 
 
@@ -52,13 +53,27 @@ def _paged(x: Tensor, page_size: int) -> Tensor:
     return x.view(pages, page_size, *x.shape[2:])
 
 
-def _lower(inp: Inputs, *, share_heads: bool) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
-    """The positional and keyword arguments of `wl.attention`."""
-    q, k, v, bias = inp.query, inp.key, inp.value, inp.attn_bias
-    if share_heads and q.ndim > 3 and _repeats_one_head(k) and _repeats_one_head(v):
-        k, v = k.narrow(-2, 0, 1), v.narrow(-2, 0, 1)
-    if q.ndim != 4:
-        q, k, v = with_one_head_axis(q), with_one_head_axis(k), with_one_head_axis(v)
+def _caches(inp: Inputs, op: Any) -> list[Any]:
+    """k and v. Only a forward `op` may merge heads that repeat, or read a quantised cache."""
+    k, v, bias = inp.key, inp.value, inp.attn_bias
+    is_quantized = op is not None and k.dtype is torch.int32
+    caches = [k, v, *(inp._fp8_scales() if is_quantized else ())]
+    if op is not None and k.ndim > 3 and _repeats_one_head(k) and _repeats_one_head(v):
+        caches = [x.narrow(-2, 0, 1) for x in caches]
+    if k.ndim != 4:
+        caches = [with_one_head_axis(x) for x in caches]
+    if isinstance(bias, PagedBias):
+        caches = [_paged(x, bias.page_size) for x in caches]
+    if not is_quantized:
+        return caches
+    if len(caches) == 2:
+        return [int4_view(x, op.NUM_GROUPS) for x in caches]
+    return list(map(fp8_view, caches[:2], caches[2:]))
+
+
+def _lower(inp: Inputs, op: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword arguments of `wl.attention`. `op` is None in a backward pass."""
+    q, (k, v), bias = with_one_head_axis(inp.query), _caches(inp, op), inp.attn_bias
     options: dict[str, Any] = {"scale": inp.scale, "dropout": inp.p}
     if bias is None:
         return (q, k, v), options
@@ -67,8 +82,6 @@ def _lower(inp: Inputs, *, share_heads: bool) -> tuple[tuple[Tensor, ...], dict[
         options["mask"] = bias._mask()
     if isinstance(bias, VarlenBias):
         options["sequences"] = bias._sequences()
-        if isinstance(bias, PagedBias):
-            k, v = _paged(k, bias.page_size), _paged(v, bias.page_size)
     elif (tensor := inp._tensor_bias()) is not None:
         if tensor.ndim != 4:
             tensor = tensor.unsqueeze(1) if tensor.ndim == 3 else tensor.flatten(1, 2)
@@ -81,33 +94,33 @@ def _finished(out: Tensor, inp: Inputs) -> Tensor:
     return out if inp.output_dtype is None else out.to(inp.output_dtype)
 
 
-def _run(call: Call, operator: Any, for_backward: bool) -> tuple[Tensor, ...]:
+def _run(call: Call, op: Any, for_backward: bool) -> tuple[Tensor, ...]:
     if is_watched():
-        return run_named(call, operator, for_backward)
+        return run_named(call, op.OPERATOR, for_backward)
     return tuple(operators.forward(*call, for_backward))
 
 
-def attend(inp: Inputs, operator: Any) -> Tensor:
-    """The differentiable output. `operator` is the name in `torch.ops` to show, if anyone looks."""
+def attend(inp: Inputs, op: Any) -> Tensor:
+    """The differentiable output. `op` gives the name in `torch.ops` to show, if anyone looks."""
     if is_watched():
-        return attend_with_lse(inp, operator)[0]
-    tensors, options = _lower(inp, share_heads=True)
+        return attend_with_lse(inp, op)[0]
+    tensors, options = _lower(inp, op)
     return _finished(wl.attention(*tensors, **options), inp)
 
 
-def attend_with_lse(inp: Inputs, operator: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _lower(inp, share_heads=True)
+def attend_with_lse(inp: Inputs, op: Any) -> tuple[Tensor, Tensor]:
+    tensors, options = _lower(inp, op)
     call = lower(*tensors, **options)
-    out, lse, _ = _run(call, operator, records_gradient(*call[:5]))
+    out, lse, _ = _run(call, op, records_gradient(*call[:5]))
     return _finished(out, inp), lse_like(lse, inp.query)
 
 
-def forward(inp: Inputs, operator: Any) -> Context:
+def forward(inp: Inputs, op: Any) -> Context:
     """All that `backward` needs, with no record in autograd."""
     with torch.no_grad():
-        tensors, options = _lower(inp, share_heads=True)
+        tensors, options = _lower(inp, op)
         call = lower(*tensors, **options)
-        out, lse, residual = _run(call, operator, for_backward=True)
+        out, lse, residual = _run(call, op, for_backward=True)
         return Context(lse_like(lse, inp.query), _finished(out, inp), None, call.seed, residual)
 
 
@@ -145,7 +158,7 @@ def backward(ctx: Context, inp: Inputs, grad: Tensor, *, of_bias: bool) -> Gradi
         )
     bias = inp._tensor_bias()
     with torch.no_grad():
-        tensors, options = _lower(inp, share_heads=False)
+        tensors, options = _lower(inp, None)
         call = lower(*tensors, **options, seed=ctx.rng_state)
         if of_bias and call.bias is not None:
             call = call._replace(bias=call.bias.expand(options["bias"].shape))

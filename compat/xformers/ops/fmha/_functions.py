@@ -17,15 +17,15 @@ from xformers.ops.fmha.dispatch import _dispatch_fw
 _Bias = Tensor | AttentionBias | None
 
 
-def _checked_operator(inp: Inputs, forward: Any, backward: Any = None) -> Any:
-    """Checks a call against the named ops. Returns the name that it has in `torch.ops`."""
+def _checked_op(inp: Inputs, forward: Any, backward: Any = None) -> Any:
+    """Checks a call against the named ops. Returns the forward op that stands for it."""
     inp.validate_inputs()
     if backward is not None:
         backward._require_support(inp)
     if forward is None:
-        return _dispatch_fw(inp, needs_gradient=False).OPERATOR
+        return _dispatch_fw(inp, needs_gradient=False)
     forward._require_support(inp)
-    return forward.OPERATOR
+    return forward
 
 
 def _refuse_dropout(function: str, p: float) -> None:
@@ -51,7 +51,7 @@ def memory_efficient_attention(
     backward classes, all of which run the same kernels.
     """
     inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype)
-    return _adapter.attend(inp, _checked_operator(inp, *(op or (None,))))
+    return _adapter.attend(inp, _checked_op(inp, *(op or (None,))))
 
 
 def memory_efficient_attention_forward(
@@ -67,17 +67,17 @@ def memory_efficient_attention_forward(
 ) -> Tensor:
     """`memory_efficient_attention`, with no record in autograd."""
     inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype)
-    operator = _checked_operator(inp, op)
+    checked = _checked_op(inp, op)
     if not records_gradient(query, key, value, inp._tensor_bias()):
-        return _adapter.attend(inp, operator)
+        return _adapter.attend(inp, checked)
     with torch.no_grad():
-        return _adapter.attend(inp, operator)
+        return _adapter.attend(inp, checked)
 
 
 def _memory_efficient_attention_forward_requires_grad(
     inp: Inputs, op: type[AttentionFwOpBase] | None
 ) -> tuple[Tensor, Context]:
-    context = _adapter.forward(inp, _checked_operator(inp, op))
+    context = _adapter.forward(inp, _checked_op(inp, op))
     return context.out, context
 
 
@@ -115,7 +115,7 @@ def memory_efficient_attention_backward(
     """The gradients of query, key and value."""
     _refuse_dropout("memory_efficient_attention_backward", p)
     inp = Inputs(query, key, value, attn_bias, p, scale)
-    _checked_operator(inp, None, op)
+    _checked_op(inp, None, op)
     gradients = _adapter.backward(Context(lse, output), inp, grad, of_bias=False)
     return gradients.dq, gradients.dk, gradients.dv
 
@@ -135,7 +135,7 @@ def memory_efficient_attention_partial(
     _refuse_dropout("memory_efficient_attention_partial", p)
     inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype, is_partial=True)
     ops = op if isinstance(op, (tuple, list)) else (op,)
-    return _adapter.attend_with_lse(inp, _checked_operator(inp, *ops))
+    return _adapter.attend_with_lse(inp, _checked_op(inp, *ops))
 
 
 def merge_attentions(

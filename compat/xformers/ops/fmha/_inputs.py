@@ -59,6 +59,10 @@ class Inputs:
         if self.attn_bias is not None:
             self._validate_bias(self.attn_bias)
 
+    def _fp8_scales(self) -> tuple[Tensor, ...]:
+        """For key and value, each [B, M, (G,) H, 1]. Without them an int32 cache holds int4."""
+        return ()
+
     def _tensor_bias(self) -> Tensor | None:
         bias = self.attn_bias
         if isinstance(bias, LowerTriangularMaskWithTensorBias):

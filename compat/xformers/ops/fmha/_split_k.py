@@ -9,7 +9,6 @@ SPLITS = tuple(2**power for power in range(8))
 
 class SplitKOp(AttentionFwOpBase):
     SPLIT_K: ClassVar[int | None] = None
-    NUM_GROUPS = 1
 
 
 class OpsBySplits(dict[int, type[SplitKOp]]):

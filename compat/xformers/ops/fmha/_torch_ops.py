@@ -167,7 +167,7 @@ def is_watched() -> bool:
 
 
 def _as_flash(call: Call) -> _Flash | None:
-    is_cached = call.key_lengths is not None
+    is_cached = call.key_lengths is not None or call.k_scales is not None
     if call.bias is not None or call.dropout > 0 or is_cached:
         return None
     queries, keys = call.q.shape[1], call.k.shape[1]

@@ -48,6 +48,7 @@ class AttentionOpBase:
     SUPPORTS_ATTN_BIAS_GRAD = True
     IS_DETERMINISTIC = True
     VARLEN_LSE_PACKED = True
+    NUM_GROUPS = 1  # Of each row of an int4 cache.
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (5, 0)
     CUDA_MAXIMUM_COMPUTE_CAPABILITY: ClassVar[tuple[int, int] | None] = None
 
@@ -77,8 +78,8 @@ class AttentionOpBase:
             reasons.append(
                 f"query is {d.query.dtype}, but needs to be float32, float16 or bfloat16"
             )
-        if d.key.dtype == torch.int32 or d.value.dtype == torch.int32:
-            reasons.append("quantised (int32) keys and values are not supported: dequantise them")
+        if (d.key.dtype == torch.int32) != (d.value.dtype == torch.int32):
+            reasons.append("only one of key and value is quantised (int32), but both need to be")
         if not isinstance(d.attn_bias, cls.SUPPORTED_ATTN_BIAS_TYPES):
             reasons.append(
                 f"attn_bias is a {type(d.attn_bias).__name__}, but needs to be a tensor or to "
@@ -102,7 +103,7 @@ class AttentionFwOpBase(AttentionOpBase):
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[Tensor, Context | None]:
         inp.validate_inputs()
         cls._require_support(inp)
-        context = _adapter.forward(inp, cls.OPERATOR)
+        context = _adapter.forward(inp, cls)
         return context.out, context if needs_gradient else None
 
 

@@ -7,13 +7,14 @@ from torch import Tensor
 from warploom.ops.attention import operators
 from warploom.ops.attention.lowering import lower
 from warploom.ops.attention.parts import Mask, Sequences
+from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.attention.shortcut import try_shortcut
 
 
 def attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | QuantizedKV,
+    v: Tensor | QuantizedKV,
     *,
     mask: Mask | None = None,
     sequences: Sequences | None = None,
@@ -35,7 +36,7 @@ def attention(
     Args:
         q: [batch, queries, heads, head size], with any strides.
         k: [batch, keys, kv heads, head size], where kv heads divides heads.
-        v: [batch, keys, kv heads, value size].
+        v: [batch, keys, kv heads, value size]. k and v may both be `QuantizedKV`, for inference.
         mask: Causality, a window, chunks or a pattern. It aligns bottom right unless told.
         sequences: Where packed, padded or paged sequences lie. By default, one a batch entry.
         bias: Broadcasts to [batch, heads, queries, keys]. In q's dtype or float32 it is added, and

@@ -20,6 +20,8 @@ class Call(NamedTuple):
     seed: Tensor | None = None
     deterministic: bool = False
     heads_first: bool = False  # The output's memory is laid out [batch, heads, queries, size].
+    k_scales: Tensor | None = None  # With these, k and v are the codes of a `QuantizedKV`.
+    v_scales: Tensor | None = None
 
     left: int | None = None
     right: int | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from warploom.ops.attention import bits
 from warploom.ops.attention.call import Call, Gradients, Result
+from warploom.ops.attention.quantized import QuantizedKV
 
 ROWS = bits.PATTERN_BLOCK  # So that a chunk is one line of a pattern's blocks.
 
@@ -75,13 +76,18 @@ class Chunk:
         self.bias = tuple(slice(None) if size == 1 else place for size, place in places)
 
         self.q = self.by_head(call.q[self.rows])
-        self.k, self.v = self.by_head(call.k[self.keys]), self.by_head(call.v[self.keys])
+        self.k, self.v = self._cached(call.k, call.k_scales), self._cached(call.v, call.v_scales)
         self._softmax(self._scores())
 
     def by_head(self, rows: Tensor) -> Tensor:
         """[sequences, heads, rows, width], with a head of k or v repeated for its group."""
         group = self.call.q.shape[2] // rows.shape[2]
         return rows.to(self.dtype).transpose(1, 2).repeat_interleave(group, 1)
+
+    def _cached(self, cache: Tensor, scales: Tensor | None) -> Tensor:
+        if scales is None:
+            return self.by_head(cache[self.keys])
+        return self.by_head(QuantizedKV(cache, scales)[self.keys].dequantize(self.dtype))
 
     def _scores(self) -> Tensor:
         call, distance = self.call, self.key - self.position

@@ -10,6 +10,7 @@ from warploom import _backends
 from warploom._native import UnsupportedError, library
 from warploom.ops.attention import chunked, kernels, operators
 from warploom.ops.attention.lowering import lower
+from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.fallback import try_native
 from warploom.ops.operator import records_gradient
 
@@ -30,7 +31,9 @@ class Explanation:
         return "\n".join([*lines, f"workspace  {self.workspace_bytes:,} bytes"])
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
+def explain(
+    q: Tensor, k: Tensor | QuantizedKV, v: Tensor | QuantizedKV, **options: Any
+) -> Explanation:
     """Which kernels `attention(q, k, v, **options)` would run, and what it would copy.
 
     It includes the backward pass if an input requires a gradient; the workspace is then the larger

@@ -9,6 +9,7 @@ from warploom._native import library
 from warploom._stack import get_stack_strides
 from warploom.ops.attention import chunked
 from warploom.ops.attention.call import TABLES, Call, Gradients, Result
+from warploom.ops.attention.quantized import elements_per_code
 from warploom.ops.fallback import try_native, warn_once
 
 native_forward = library.attention_forward
@@ -25,22 +26,26 @@ def check(call: Call) -> None:
         dtype = torch.float32 if value.dtype == call.q.dtype == torch.float64 else value.dtype
         if name in ("q", "k", "v", "bias"):
             return torch.empty((), dtype=dtype, device="cpu").expand(value.shape)
+        if name in ("k_scales", "v_scales"):
+            return torch.empty(value.shape[-2:], dtype=dtype, device="cpu").expand(value.shape)
         return torch.empty(value.shape, dtype=dtype, device="cpu")
 
     library.check_attention(*map(stand_in, Call._fields, call), readable)
     for name, operand in (("k", call.k), ("v", call.v), ("bias", call.bias)):
         if operand is not None and operand.device != call.q.device:
             raise ValueError(f"attention: {name} is on {operand.device}, but q on {call.q.device}")
-        if operand is not None and name != "bias" and operand.dtype != call.q.dtype:
+        is_plain = name != "bias" and call.k_scales is None
+        if operand is not None and is_plain and operand.dtype != call.q.dtype:
             raise ValueError(f"attention: {name} is {operand.dtype}, but q is {call.q.dtype}")
 
 
 def empty_out(q: Tensor, v: Tensor, heads_first: bool) -> Tensor:
     batch, queries, heads, _ = q.shape
+    size = v.shape[3] * elements_per_code(v)
     if heads_first:
-        shape = (batch, queries, heads, v.shape[3])
+        shape = (batch, queries, heads, size)
         return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=q.dtype, device=q.device)
-    return q.new_empty(batch, queries, heads, v.shape[3])
+    return q.new_empty(batch, queries, heads, size)
 
 
 def empty_result(call: Call, for_backward: bool) -> Result:

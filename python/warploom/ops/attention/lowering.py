@@ -8,6 +8,7 @@ from torch import Tensor
 from warploom.ops.attention import kernels
 from warploom.ops.attention.call import TABLES, Call
 from warploom.ops.attention.parts import Mask, Sequences
+from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.operator import is_direct
 
 _NO_MASK = (None, None, None, False)
@@ -138,10 +139,22 @@ def _with_tables(call: Call, sequences: Sequences) -> Call:
     return Call(*problem, *moved)  # type: ignore[arg-type]
 
 
+def _codes_and_scales(cache: Tensor | QuantizedKV) -> tuple[Tensor, Tensor | None]:
+    return (cache.codes, cache.scales) if isinstance(cache, QuantizedKV) else (cache, None)
+
+
+def _refuse_gradients(*tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        raise ValueError(
+            "attention: an input requires a gradient, but with quantised k and v there is no "
+            "backward pass: use torch.no_grad(), or dequantise them"
+        )
+
+
 def lower(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | QuantizedKV,
+    v: Tensor | QuantizedKV,
     *,
     mask: Mask | None = None,
     sequences: Sequences | None = None,
@@ -156,6 +169,7 @@ def lower(
     heads_first: bool = False,
 ) -> Call:
     """Applies autocast, and draws a seed for dropout unless one is given."""
+    (k, k_scales), (v, v_scales) = _codes_and_scales(k), _codes_and_scales(v)
     _require_operands(q, k, v)
     if bias is not None:
         table = getattr(sequences, "block_table", None)
@@ -169,9 +183,12 @@ def lower(
         alibi = _lower_per_head("alibi", alibi, q)
         if alibi.requires_grad and torch.is_grad_enabled():
             raise ValueError("attention: alibi has no gradient: detach it, or pass it as a bias")
+    if k_scales is not None:
+        _refuse_gradients(q, bias, sinks, k_scales, v_scales)
     if dropout > 0 and seed is None:
         seed = draw_seed(q.device)
     masking = _NO_MASK if mask is None else _lower_mask(mask, q)
     scoring = (bias, sinks, alibi, float(scale) if isinstance(scale, Tensor) else scale, softcap)
-    call = Call(q, k, v, *scoring, dropout, seed, bool(deterministic), heads_first, *masking)
+    modes = (dropout, seed, bool(deterministic), heads_first)
+    call = Call(q, k, v, *scoring, *modes, k_scales, v_scales, *masking)
     return call if sequences is None else _with_tables(call, sequences)

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from warploom.ops.attention import chunked, kernels
 from warploom.ops.attention.call import SCHEMA, Call, Gradients, Result
+from warploom.ops.attention.quantized import elements_per_code
 from warploom.ops.operator import Operator, is_direct, records_gradient
 
 _FIELDS = len(Call._fields)
@@ -122,7 +123,8 @@ def _flops(arguments: tuple[Any, ...], *, over_keys: int, over_values: int) -> i
         pairs = sum(queries.length * keys.length for queries, keys in chunked.spans(call))
     else:
         pairs = call.q.shape[0] * call.q.shape[1] * chunked.addressable_keys(call)
-    widths = over_keys * call.q.shape[3] + over_values * call.v.shape[3]
+    value_size = call.v.shape[3] * elements_per_code(call.v)
+    widths = over_keys * call.q.shape[3] + over_values * value_size
     return 2 * pairs * call.q.shape[2] * widths
 
 

@@ -24,7 +24,7 @@ def _after_operands(scale: Any, left: Any, right: Any, chunk: Any, align: str) -
 
 
 def try_shortcut(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float | None, heads_first: bool
+    q: Tensor, k: Any, v: Any, mask: Mask | None, scale: float | None, heads_first: bool
 ) -> Tensor | None:
     """The output, or None if the call needs any more than the kernel."""
     mask = _NO_MASK if mask is None else mask

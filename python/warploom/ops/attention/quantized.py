@@ -1,0 +1,144 @@
+"""Keys and values in 8 or 4 bits, which attention dequantises as it reads them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Kind = Literal["fp8", "int8", "int4"]
+
+_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.uint8}
+_CODE_RANGES = {"fp8": (-448, 448), "int8": (-127, 127), "int4": (0, 15)}
+_HALF = torch.finfo(torch.float16)
+
+
+def elements_per_code(codes: Tensor) -> int:
+    return 2 if codes.dtype is torch.uint8 else 1
+
+
+def _half(x: Tensor) -> Tensor:
+    return x.clamp(_HALF.min, _HALF.max).half()
+
+
+def _scale_and_shift(groups: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    # fp8 is finest near zero, so it gains nothing from a shift.
+    shift = _half(low if kind == "int4" else (low + high) / 2 if kind == "int8" else low * 0)
+    step = torch.maximum(high - shift, shift - low) / _CODE_RANGES[kind][1]
+    # Rounds up, so that no element is clipped and the scale is never 0.
+    return _half(step * (1 + _HALF.eps / 2) + _HALF.smallest_normal * _HALF.eps), shift
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedKV:
+    """Stands for k or v in `attention`. An element is code * scale + shift.
+
+    Attributes:
+        codes: [batch, keys, kv heads, size] in float8_e4m3fn or int8; or uint8 [..., size / 2],
+            with two unsigned 4-bit codes in a byte, the earlier one in the low half.
+        scales: float16 [batch, keys, kv heads, groups, 2], the (scale, shift) of equal runs of a
+            row's elements. Any of the first three axes may be 1.
+
+    Indexing and assignment act on the axes before the last.
+    """
+
+    codes: Tensor
+    scales: Tensor
+
+    def __post_init__(self) -> None:
+        codes, scales = self.codes, self.scales
+        if codes.dtype not in _DTYPES.values() or scales.dtype != torch.float16:
+            raise ValueError(
+                f"QuantizedKV: codes are {codes.dtype} and scales {scales.dtype}, but need to be "
+                "float8_e4m3fn, int8 or uint8, and float16"
+            )
+        rows = codes.shape[:-1]
+        if not (
+            scales.ndim == codes.ndim + 1 > 1
+            and all(size in (1, row) for size, row in zip(scales.shape, rows, strict=False))
+            and scales.shape[-1] == 2
+            and scales.shape[-2] > 0
+            and codes.shape[-1] % scales.shape[-2] == 0
+        ):
+            raise ValueError(
+                f"QuantizedKV: scales have shape {list(scales.shape)}, but need to broadcast to "
+                f"{list(rows)} + [groups, 2], where groups divides {codes.shape[-1]}"
+            )
+        if scales.shape[:-2] != rows:
+            object.__setattr__(self, "scales", scales.expand(*rows, -1, 2))
+
+    @staticmethod
+    def quantize(x: Tensor, kind: Kind, group_size: int | None = None) -> "QuantizedKV":
+        """Rounds to nearest, with a scale for each `group_size` elements: by default, each row."""
+        if kind not in _DTYPES:
+            raise ValueError(f"QuantizedKV: kind is {kind!r}, but needs to be one of {[*_DTYPES]}")
+        size = x.shape[-1] if group_size is None else group_size
+        if size < 1 or x.shape[-1] % size or (kind == "int4" and size % 2):
+            raise ValueError(
+                f"QuantizedKV: a group has {size} elements, but that needs to divide the head "
+                f"size, {x.shape[-1]}{', and be even' if kind == 'int4' else ''}"
+            )
+        groups = x.detach().float().contiguous().unflatten(-1, (x.shape[-1] // size, size))
+        scale, shift = _scale_and_shift(groups, kind)
+        # A NaN lives on in the scale.
+        steps = ((groups - shift) / scale).nan_to_num(0).clamp(*_CODE_RANGES[kind]).flatten(-2)
+        codes = (steps if kind == "fp8" else steps.round()).to(_DTYPES[kind])
+        if kind == "int4":
+            codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
+        return QuantizedKV(codes, torch.cat([scale, shift], -1))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        codes = self.codes
+        if self.kind == "int4":
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+        wide = torch.promote_types(dtype, torch.float32)
+        scale, shift = self.scales.to(wide).split(1, -1)
+        groups = codes.to(wide).unflatten(-1, (self.scales.shape[-2], self.group_size))
+        return torch.addcmul(shift, groups, scale).flatten(-2).to(dtype)
+
+    @property
+    def kind(self) -> Kind:
+        dtype = self.codes.dtype
+        return "int4" if dtype is torch.uint8 else "int8" if dtype is torch.int8 else "fp8"
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the tensor that it stands for."""
+        *rows, size = self.codes.shape
+        return torch.Size((*rows, size * elements_per_code(self.codes)))
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[-1] // self.scales.shape[-2]
+
+    def to(self, device: torch.device | str) -> "QuantizedKV":
+        return QuantizedKV(self.codes.to(device), self.scales.to(device))
+
+    def __getitem__(self, index: Any) -> "QuantizedKV":
+        codes, scales = self._indices(index)
+        return QuantizedKV(self._bytes()[codes].view(self.codes.dtype), self.scales[scales])
+
+    def __setitem__(self, index: Any, rows: "Tensor | QuantizedKV") -> None:
+        """Quantises a plain tensor first."""
+        if isinstance(rows, Tensor):
+            rows = QuantizedKV.quantize(rows, self.kind, self.group_size)
+        given, needed = ((x.kind, x.shape[-1], x.group_size) for x in (rows, self))
+        if given != needed:
+            raise ValueError(f"QuantizedKV: got (kind, size, group) = {given}, but needs {needed}")
+        if any(
+            n > 1 and not s for n, s in zip(self.scales.shape, self.scales.stride(), strict=True)
+        ):
+            raise ValueError("QuantizedKV: rows that share their scales cannot be assigned")
+        codes, scales = self._indices(index)
+        self._bytes()[codes] = rows._bytes()
+        self.scales[scales] = rows.scales
+
+    def _bytes(self) -> Tensor:
+        """Not every kind of indexing takes float8."""
+        return self.codes.view(torch.uint8)
+
+    @staticmethod
+    def _indices(index: Any) -> tuple[Any, Any]:
+        rows, whole = index if isinstance(index, tuple) else (index,), slice(None)
+        return (*rows, whole), (*rows, whole, whole)

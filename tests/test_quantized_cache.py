@@ -1,0 +1,113 @@
+"""wl.QuantizedKV. The kernels that read it are tested in attention/test_decoding.py."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import warploom as wl
+from harness import oracle
+from harness.caches import Decoding
+from harness.run import operands_of, options_of, placed
+
+KINDS = ("fp8", "int8", "int4")
+Q = torch.ones(2, 1, 4, 32)
+CACHE = wl.QuantizedKV.quantize(torch.ones(2, 5, 2, 32), "int8")
+CODES, SCALES = CACHE.codes, CACHE.scales
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(KINDS),
+    st.sampled_from([None, 2, 16]),
+    st.sampled_from([0, 1e-6, 1e-2, 1, 1e3]),
+    st.sampled_from([0, -3, 100]),
+)
+def test_rounding_costs_at_most_half_a_step(kind, group_size, spread, mean):
+    x = torch.randn(3, 5, 2, 32, generator=torch.Generator().manual_seed(0)) * spread + mean
+    cache = wl.QuantizedKV.quantize(x, kind, group_size)
+    assert (cache.shape, cache.kind, cache.group_size) == (x.shape, kind, group_size or 32)
+    assert torch.equal(
+        cache.dequantize(torch.float64), oracle.dequantized(cache.codes, cache.scales)
+    )
+    groups = x.unflatten(-1, (-1, cache.group_size))
+    span, largest = groups.amax(-1) - groups.amin(-1), groups.abs().amax(-1)
+    half_step = {"fp8": largest / 28, "int8": span / 508, "int4": span / 30}[kind]
+    error = (cache.dequantize() - x).view_as(groups).abs().amax(-1)
+    assert (error <= 1.01 * half_step + largest * 2**-10 + 2**-23).all()  # The shift is float16.
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nan_survives_and_stays_in_its_group(kind):
+    x = torch.ones(1, 1, 1, 8)
+    x[..., 1] = math.nan
+    restored = wl.QuantizedKV.quantize(x, kind, 4).dequantize().flatten()
+    assert restored[1].isnan() and restored[4:].isfinite().all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_are_read_and_assigned(kind, device):
+    cache = wl.QuantizedKV.quantize(torch.zeros(4, 3, 2, 16), kind, 8).to(device)
+    rows, place = torch.randn(2, 2, 16, device=device), (torch.tensor([3, 0]), torch.tensor([1, 2]))
+    cache[place] = rows
+    expected = torch.zeros(cache.shape, device=device)
+    expected[place] = wl.QuantizedKV.quantize(rows, kind, 8).dequantize()
+    assert torch.equal(cache.dequantize(), expected)
+    assert torch.equal(cache[..., 1:].dequantize(), expected[:, :, 1:])
+
+
+def attend(k=CACHE, v=CACHE, q=Q):
+    return wl.attention(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: wl.QuantizedKV(CODES.float(), SCALES), "codes are torch.float32"),
+        (lambda: wl.QuantizedKV(CODES, SCALES[:, :3]), r"broadcast to \[2, 5, 2\]"),
+        (lambda: wl.QuantizedKV(CODES, SCALES.expand(2, 5, 2, 3, 2)), "groups divides 32"),
+        (lambda: wl.QuantizedKV.quantize(Q, "int2"), "kind is 'int2'"),
+        (lambda: wl.QuantizedKV.quantize(Q, "int4", 1), "and be even"),
+        (lambda: wl.QuantizedKV(CODES, SCALES[:1]).__setitem__(0, CACHE[0]), "share their scales"),
+        (lambda: attend(v=CACHE.dequantize()), "only k has scales"),
+        (lambda: attend(k=CODES, v=CODES), "k is int8, but needs to be float32"),
+        (
+            lambda: attend(v=wl.QuantizedKV(CODES.byte(), SCALES)),
+            "v is uint8, but needs to be int8",
+        ),
+        (lambda: attend(*[wl.QuantizedKV(CODES.byte(), SCALES)] * 2), "k has head size 64"),
+        (lambda: attend(q=Q.clone().requires_grad_()), "no backward pass"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    for name in (wl.backends("cpu")[0], "fallback"):
+        with wl.use_backend(name), pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_it_compiles_and_passes_opcheck(device):
+    inputs = placed(Decoding(kind="int4", keys=40).inputs(), device)
+    q, k, v = operands_of(inputs)
+    compiled = torch.compile(wl.attention, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(q, k, v), wl.attention(q, k, v))
+    call = wl.ops.attention.lowering.lower(q, k, v)
+    torch.library.opcheck(torch.ops.warploom.attention, (*call, False))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Decoding(kind="int4", scales="inline"),
+        Decoding(kind="fp8", scales="heads", keys=(40, 9)),
+        Decoding(heads=16, kv_heads=1, head_size=576, value_size=512, latent=True, keys=(40, 9)),
+    ],
+    ids=["inline", "broadcast", "latent"],
+)
+def test_a_cache_is_read_where_it_lies(case, device):
+    inputs = case.finish(placed(case.inputs(), device))
+    call = wl.ops.attention.lowering.lower(*operands_of(inputs), **options_of(inputs))
+    assert (call.k.data_ptr(), call.v.data_ptr()) == (inputs.k.data_ptr(), inputs.v.data_ptr())
+    explanation = wl.explain(*operands_of(inputs), **options_of(inputs))
+    assert explanation.backend != "fallback" and not explanation.copies
