@@ -55,7 +55,10 @@ def test_rows_are_read_and_assigned(kind, device):
     expected = torch.zeros(cache.shape, device=device)
     expected[place] = wl.QuantizedKV.quantize(rows, kind, 8).dequantize()
     assert torch.equal(cache.dequantize(), expected)
-    assert torch.equal(cache[..., 1:].dequantize(), expected[:, :, 1:])
+    for index in ((..., slice(8, None)), (1, ...), (None, 2), (1, 0, 1, slice(8))):
+        assert torch.equal(cache[index].dequantize(), expected[index])
+    with pytest.raises(IndexError, match="whole groups of 8"):
+        cache[..., :4]
 
 
 def attend(k=CACHE, v=CACHE, q=Q):

@@ -6,13 +6,13 @@ from torch import Tensor
 import warploom as wl
 
 
-def _viewed(words: Tensor, dtype: torch.dtype) -> Tensor:
-    return (words if words.stride(-1) == 1 else words.contiguous()).view(dtype)
+def _with_whole_rows(words: Tensor) -> Tensor:
+    return words if words.stride(-1) == 1 else words.contiguous()
 
 
 def _pairs(words: Tensor) -> Tensor:
     """Each word as its float16 (scale, shift)."""
-    return _viewed(words, torch.float16).unflatten(-1, (-1, 2))
+    return words.unsqueeze(-1).view(torch.float16)
 
 
 def int4_view(rows: Tensor, groups: int) -> wl.QuantizedKV:
@@ -22,9 +22,10 @@ def int4_view(rows: Tensor, groups: int) -> wl.QuantizedKV:
             f"memory_efficient_attention: NUM_GROUPS is {groups}, but an int4 row of "
             f"{rows.shape[-1]} words needs 1 to {rows.shape[-1] - 1}"
         )
-    return wl.QuantizedKV(_viewed(rows[..., groups:], torch.uint8), _pairs(rows[..., :groups]))
+    rows = _with_whole_rows(rows)
+    return wl.QuantizedKV(rows[..., groups:].view(torch.uint8), _pairs(rows[..., :groups]))
 
 
 def fp8_view(rows: Tensor, scale_shift: Tensor) -> wl.QuantizedKV:
     """Four codes to a word, and for each row one word of (scale, shift)."""
-    return wl.QuantizedKV(_viewed(rows, torch.float8_e4m3fn), _pairs(scale_shift))
+    return wl.QuantizedKV(_with_whole_rows(rows).view(torch.float8_e4m3fn), _pairs(scale_shift))

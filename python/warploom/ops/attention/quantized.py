@@ -40,7 +40,7 @@ class QuantizedKV:
         scales: float16 [batch, keys, kv heads, groups, 2], the (scale, shift) of equal runs of a
             row's elements. Any of the first three axes may be 1.
 
-    Indexing and assignment act on the axes before the last.
+    It is indexed and assigned to as that tensor would be, but only by whole groups.
     """
 
     codes: Tensor
@@ -123,9 +123,9 @@ class QuantizedKV:
         """Quantises a plain tensor first."""
         if isinstance(rows, Tensor):
             rows = QuantizedKV.quantize(rows, self.kind, self.group_size)
-        given, needed = ((x.kind, x.shape[-1], x.group_size) for x in (rows, self))
+        given, needed = (rows.kind, rows.group_size), (self.kind, self.group_size)
         if given != needed:
-            raise ValueError(f"QuantizedKV: got (kind, size, group) = {given}, but needs {needed}")
+            raise ValueError(f"QuantizedKV: got (kind, group size) = {given}, but needs {needed}")
         if any(
             n > 1 and not s for n, s in zip(self.scales.shape, self.scales.stride(), strict=True)
         ):
@@ -138,7 +138,20 @@ class QuantizedKV:
         """Not every kind of indexing takes float8."""
         return self.codes.view(torch.uint8)
 
-    @staticmethod
-    def _indices(index: Any) -> tuple[Any, Any]:
-        rows, whole = index if isinstance(index, tuple) else (index,), slice(None)
-        return (*rows, whole), (*rows, whole, whole)
+    def _indices(self, index: Any) -> tuple[Any, Any]:
+        """Into the codes, and into the scales."""
+        rows = index if isinstance(index, tuple) else (index,)
+        columns = whole = slice(None)
+        skips = any(item is Ellipsis for item in rows[:-1])
+        if skips or sum(item is not None for item in rows) >= self.codes.ndim:
+            *rows, columns = (*rows[:-1], whole if rows[-1] is Ellipsis else rows[-1])
+        group = self.group_size
+        start, stop, step = columns.indices(self.shape[-1]) if type(columns) is slice else (0, 0, 0)
+        if step != 1 or start % group or stop % group or start >= stop:
+            raise IndexError(
+                f"QuantizedKV: the last axis got {columns}, but takes only whole groups of {group}"
+            )
+        per_code = elements_per_code(self.codes)
+        codes, groups = (slice(start // n, stop // n) for n in (per_code, group))
+        rows = tuple(rows) if any(item is Ellipsis for item in rows) else (*rows, ...)
+        return (*rows, codes), (*rows, groups, whole)
