@@ -17,6 +17,27 @@ WARPLOOM_INLINE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+WARPLOOM_INLINE void load_box(u32 to, const TensorMap& map, const Coordinates<3>& at,
+                              const Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to),
+      "l"(&map), "r"(barrier.address()), "r"(at.along[0]), "r"(at.along[1]), "r"(at.along[2])
+      : "memory");
+}
+
+/// Reads a box once for all kBlocks blocks of the cluster. Each one's barrier hears of its bytes.
+template <int kBlocks>
+WARPLOOM_INLINE void broadcast_box(u32 to, const TensorMap& map, const Coordinates<3>& at,
+                                   const Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),
+      "l"(&map), "r"(barrier.address()), "r"(at.along[0]), "r"(at.along[1]), "r"(at.along[2]),
+      "h"(u16{(1 << kBlocks) - 1})
+      : "memory");
+}
+
 WARPLOOM_INLINE void load_box(u32 to, const TensorMap& map, const Coordinates<4>& at,
                               const Barrier& barrier) {
   asm volatile(

@@ -21,6 +21,24 @@ WARPLOOM_INLINE void store_if(bool condition, void* to, uint4 bits) {
                ::"r"(int{condition}), "l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }
 
+/// Zero unless `condition` holds. The load starts here, however far off its first use is.
+WARPLOOM_INLINE u32 load_word_if(bool condition, const void* from) {
+  u32 word = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+               : "+r"(word)
+               : "r"(int{condition}), "l"(from));
+  return word;
+}
+
+/// Likewise, for 16 bytes that are read only once.
+WARPLOOM_INLINE uint4 load_chunk_if(bool condition, const void* from) {
+  uint4 bits{};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+               : "r"(int{condition}), "l"(from));
+  return bits;
+}
+
 /// Transposes a 4 x 4 matrix of which each lane of a quad holds a row.
 WARPLOOM_INLINE void transpose_quad(u32 (&words)[kQuad]) {
 #pragma unroll

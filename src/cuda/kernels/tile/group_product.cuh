@@ -27,17 +27,18 @@ WARPLOOM_INLINE u64 descriptor(u32 address, int step) {
   return whole;
 }
 
-/// Starts result = a b.
+/// Starts result = a b, or with `add` result += a b.
 template <class T, int kColumns, int kDepth, int kPanelA, bool kFlipA, int kPanelB, bool kFlipB>
 WARPLOOM_INLINE void start_multiply(Fragment<kColumns>& result,
                                     TileView<T, kGroupRows, kDepth, kPanelA, kFlipA> a,
-                                    TileView<T, kDepth, kColumns, kPanelB, kFlipB> b) {
+                                    TileView<T, kDepth, kColumns, kPanelB, kFlipB> b,
+                                    bool add = false) {
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < ceil_div(kDepth, kStepDepth); ++step) {
     Wgmma<kColumns>::template from_shared<kSame<T, Half>, kFlipA, !kFlipB>(
         result.values, descriptor<kPanelA, !kFlipA>(a.address, step),
-        descriptor<kPanelB, kFlipB>(b.address, step), step > 0);
+        descriptor<kPanelB, kFlipB>(b.address, step), add || step > 0);
   }
   wgmma_commit();
 }

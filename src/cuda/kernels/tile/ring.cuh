@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/kernels/ptx/barrier.cuh"
+#include "cuda/kernels/ptx/cluster.cuh"
 #include "cuda/kernels/tile/shared_array.cuh"
 
 namespace warploom {
@@ -68,6 +68,16 @@ class Ring {
     barriers().empty.arrive(done && lane() == 0);
     turn_ += done ? 1 : 0;
   }
+
+  /// As release, for a slot that all kBlocks blocks of a cluster write. Each counts all their warps.
+  template <int kBlocks>
+  WARPLOOM_INLINE void release_in_cluster() {
+    arrive_in_block(lane() % kBlocks, barriers().empty, lane() < kBlocks);
+    ++turn_;
+  }
+
+  /// Moves on and signals nothing. A reader that gives slots back late keeps a second Ring for that.
+  WARPLOOM_INLINE void skip() { ++turn_; }
 
  private:
   static constexpr u32 kModulus = greater(kStages, 1);
