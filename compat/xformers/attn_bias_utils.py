@@ -162,6 +162,6 @@ def pack_kv_cache(
 
     def pack(cache: Tensor) -> Tensor:
         padded = torch.nn.functional.pad(cache, (0, 0, 0, 0, 0, pages * BLOCK_N - cache.shape[1]))
-        return padded.unflatten(1, (pages, BLOCK_N))[in_use].flatten(0, 1)[None]
+        return torch.unflatten(padded, 1, (pages, BLOCK_N))[in_use].flatten(0, 1)[None]
 
     return table, pack(cache_k), pack(cache_v)

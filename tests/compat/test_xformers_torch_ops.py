@@ -171,6 +171,14 @@ def test_shared_heads_and_merging_compile_whole(device):
     assert_matches(lambda *x: compiled(*x, True), lambda *x: attend(*x, False), inputs)
 
 
+def test_merging_without_the_lse_compiles_whole():
+    compiled = torch.compile(fmha.merge_attentions, fullgraph=True, backend="aot_eager")
+    outs = torch.randn(2, 1, 3, 2, 8)
+    out, lse = compiled(outs, torch.zeros(2, 1, 2, 3), write_lse=False)
+    torch.testing.assert_close(out, outs.mean(0))
+    assert lse is None
+
+
 def test_new_lengths_do_not_compile_again():
     graphs = []
 

@@ -149,7 +149,7 @@ def merge_attentions(
     The parts are listed, or stacked on a first axis. Returns the output, and its LSE or None.
     """
     outs, lses = list(attn_split), list(lse_split)
-    if not write_lse and records_gradient(*outs, *lses):
+    if not write_lse and torch.is_grad_enabled() and any(x.requires_grad for x in outs + lses):
         raise ValueError("merge_attentions: gradients need write_lse=True")
     if not outs or not 3 <= outs[0].ndim <= 5:
         raise ValueError("merge_attentions: needs at least one part, of 3 to 5 axes")
