@@ -1,13 +1,15 @@
 """The benchmark counts, compares and reports rightly. No test here depends on a speed."""
 
 import argparse
+import dataclasses
 import json
+from unittest import mock
 
 import pytest
 import torch
 
 from warploom import bench
-from warploom.bench import command
+from warploom.bench import command, decoding_cases
 from warploom.bench.report import Ratio, Report
 from warploom.bench.workloads import Table
 
@@ -94,6 +96,20 @@ def test_the_command_prints_tables_and_saves_them(monkeypatch, tmp_path, capsys)
     saved = json.loads(path.read_text())
     assert saved["version"] == 1
     assert [cell["case"] for cell in saved["cells"]] == ["plain"] * 4
+
+
+@pytest.mark.parametrize("name", decoding_cases.TABLES)
+def test_every_cache_of_a_table_runs_and_agrees(name, device, monkeypatch, capsys):
+    table = decoding_cases.TABLES[name]
+    row = table.workloads[-1]
+    small = dataclasses.replace(row, batch=3, queries=min(row.queries, 40), keys=100)
+    assert sum(small.ragged_lengths()) == 300
+    small_table = dataclasses.replace(table, device=device, workloads=[small], peers=())
+    monkeypatch.setitem(decoding_cases.TABLES, name, small_table)
+    monkeypatch.setattr(command.decoding, "_BANDWIDTH_BYTES", 1 << 20)
+    monkeypatch.setattr(command, "Method", mock.Mock(return_value=QUICK))
+    assert run_command("--tables", name) == 0, capsys.readouterr().out
+    assert f"{table.caches[0].name} ÷ warploom" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

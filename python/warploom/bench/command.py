@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import warploom as wl
-from warploom.bench import overheads
+from warploom.bench import decoding, decoding_cases, overheads
 from warploom.bench.compile_ahead import compile_ahead
 from warploom.bench.contenders import Contender, find_peers, ours
 from warploom.bench.measure import measure
@@ -23,6 +23,7 @@ from warploom.bench.workloads import PASS_COSTS, TABLES, Table
 JSON_VERSION = 1
 PEERS = ("cudnn", "fa2", "efficient", "flex", "flash_attn", "fa3", "pytorch")
 UNITS = {"cuda": ("TFLOP/s", 1e12), "cpu": ("GFLOP/s", 1e9)}
+SERVING = decoding_cases.TABLES
 OVERHEADS = {"host": ("cuda", "cpu"), "first-use": ("cuda",)}
 
 
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument("op", choices=["attention"])
     parser.add_argument("--device", choices=UNITS, help="by default the tables', or else the best")
-    add_list("--tables", "by default all of the device's", choices=[*TABLES, *OVERHEADS])
+    add_list("--tables", "by default all of the device's", choices=[*TABLES, *SERVING, *OVERHEADS])
     add_list("--cases", "names or patterns, such as 'dense-d128-*'")
     add_list("--peers", "by default all that are installed", choices=PEERS)
     add_list("--backends", "ours to force, such as hopper mma mma:99", default=["warploom"])
@@ -57,22 +58,29 @@ class Plan:
 
     device: torch.device
     tables: dict[str, Table]
+    serving: dict[str, decoding_cases.ServingTable]
     overheads: list[str]
     peers: list[Contender]
     backends: list[str]
     method: Method
 
 
+def _all_tables() -> dict[str, Any]:
+    return {**TABLES, **SERVING}
+
+
 def _choose_device(arguments: argparse.Namespace) -> str:
-    implied = [TABLES[name].device for name in arguments.tables or [] if name in TABLES]
+    tables = _all_tables()
+    implied = [tables[name].device for name in arguments.tables or [] if name in tables]
     device: str = arguments.device or [*implied, "cuda" if torch.cuda.is_available() else "cpu"][0]
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError("this needs a CUDA GPU, and PyTorch finds none")
     return device
 
 
-def _choose_rows(names: list[str], arguments: argparse.Namespace) -> dict[str, Table]:
-    workloads = {workload.name for name in names for workload in TABLES[name].workloads}
+def _choose_rows(names: list[str], arguments: argparse.Namespace) -> dict[str, Any]:
+    tables = {name: table for name in names if (table := _all_tables().get(name))}
+    workloads = {workload.name for table in tables.values() for workload in table.workloads}
     chosen = set() if arguments.cases else workloads
     for pattern in arguments.cases or []:
         if not (matches := fnmatch.filter(workloads, pattern)):
@@ -81,17 +89,15 @@ def _choose_rows(names: list[str], arguments: argparse.Namespace) -> dict[str, T
             )
         chosen.update(matches)
     return {
-        name: dataclasses.replace(
-            TABLES[name], workloads=rows, passes=tuple(arguments.passes or TABLES[name].passes)
-        )
-        for name in names
-        if (rows := [workload for workload in TABLES[name].workloads if workload.name in chosen])
+        name: dataclasses.replace(table, workloads=rows)
+        for name, table in tables.items()
+        if (rows := [workload for workload in table.workloads if workload.name in chosen])
     }
 
 
 def make_plan(arguments: argparse.Namespace) -> Plan:
     device = _choose_device(arguments)
-    offered = [name for name, table in TABLES.items() if table.device == device]
+    offered = [name for name, table in _all_tables().items() if table.device == device]
     offered += [name for name, devices in OVERHEADS.items() if device in devices]
     peers = {peer.name: peer for peer in find_peers(torch.device(device))}
     backends = [name.partition(":")[0] for name in arguments.backends]
@@ -110,10 +116,16 @@ def make_plan(arguments: argparse.Namespace) -> Plan:
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise ValueError(f"--json needs a file in a folder that exists, not {arguments.json}")
 
-    names = arguments.tables or [n for n in offered if n in TABLES or not arguments.cases]
+    names = arguments.tables or [n for n in offered if n not in OVERHEADS or not arguments.cases]
+    chosen = _choose_rows(names, arguments)
     return Plan(
         device=torch.device(device),
-        tables=_choose_rows([name for name in names if name in TABLES], arguments),
+        tables={
+            name: dataclasses.replace(table, passes=tuple(arguments.passes or table.passes))
+            for name, table in chosen.items()
+            if name in TABLES
+        },
+        serving={name: table for name, table in chosen.items() if name in SERVING},
         overheads=[name for name in names if name in OVERHEADS],
         peers=[peers[name] for name in arguments.peers or peers],
         backends=list(dict.fromkeys(arguments.backends)),
@@ -154,16 +166,26 @@ def _run_table(plan: Plan, title: str, table: Table, records: list[dict[str, Any
     report.end()
 
 
+def _run_tables(plan: Plan, suffix: str, records: list[dict[str, Any]]) -> None:
+    for name, table in plan.tables.items():
+        _run_table(plan, name + suffix, table, records)
+    runner = decoding.Runner(plan.device, plan.peers, plan.method, records.append)
+    for backend in plan.backends:
+        if plan.device.type == "cuda":
+            decoding.compile_ahead(plan.serving.values(), backend)
+        forced = "" if backend == "warploom" else f", on {backend}"
+        for name, serving in plan.serving.items():
+            runner.run(name + forced + suffix, serving, backend)
+
+
 def _run_plan(plan: Plan, threads: list[int], results: dict[str, Any]) -> None:
     if plan.device.type == "cuda":
         compile_ahead(plan.tables.values(), plan.backends)
-        for name, table in plan.tables.items():
-            _run_table(plan, name, table, results["cells"])
+        _run_tables(plan, "", results["cells"])
     else:
         for count in threads:
             torch.set_num_threads(count)
-            for name, table in plan.tables.items():
-                _run_table(plan, f"{name}, threads = {count}", table, results["cells"])
+            _run_tables(plan, f", threads = {count}", results["cells"])
     if "host" in plan.overheads:
         results["host_seconds"] = overheads.host_time(plan.device, plan.backends)
     if "first-use" in plan.overheads:

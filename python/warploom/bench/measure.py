@@ -81,11 +81,11 @@ def _warm_up(
                 found[name] = make_timer(call, device, contender.setting)
         except Exception as error:  # Peers refuse with errors of every kind
             found[name] = summary(error)
-            _require_working(device, f"{contender.name} on {workload.name}, {name}", error)
+            require_working(device, f"{contender.name} on {workload.name}, {name}", error)
     return found
 
 
-def _require_working(device: torch.device, culprit: str, error: Exception) -> None:
+def require_working(device: torch.device, culprit: str, error: Exception) -> None:
     """After a fault, CUDA refuses all further work from the process."""
     try:
         if device.type == "cuda":

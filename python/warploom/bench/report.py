@@ -45,19 +45,21 @@ class Report:
     ratios: Sequence[Ratio]  # Each has a column.
     more_ratios: Sequence[Ratio]  # Only their means are shown.
     unit: tuple[str, float]
-    # FLOP/s. If it is known, the contender of each ratio has a column for its share of it.
+    # A rate. If it is known, each of `sharers` has a column for its share of it.
     ceiling: float | None = None
+    ceiling_name: str = "matmul"
+    sharers: Sequence[str] = ()  # By default the contender of each ratio.
     rows: dict[str, Row] = dataclasses.field(default_factory=dict)
 
     def _sharers(self) -> list[str]:
-        return [ratio.contender for ratio in self.ratios] if self.ceiling else []
+        return [*(self.sharers or (r.contender for r in self.ratios))] if self.ceiling else []
 
     def _by_pass(self, text: Callable[[str], str]) -> str:
         texts = [text(name) for name in self.passes]
         return texts[0] if set(texts) in ({ABSENT}, {"cannot"}) else " / ".join(texts)
 
     def begin(self) -> None:
-        shares = [f"{name}, share of matmul" for name in self._sharers()]
+        shares = [f"{name}, share of {self.ceiling_name}" for name in self._sharers()]
         print_heading(
             f"{self.title}: {self.unit[0]}, {' / '.join(self.passes)}",
             ["Case", *self.contenders, *map(str, self.ratios), *shares],
@@ -101,7 +103,9 @@ class Report:
         print_row(["**mean**", *[""] * len(self.contenders), *means, *[""] * len(self._sharers())])
         notes = [f"Mean of {ratio}: {self._mean(ratio, rows)}" for ratio in self.more_ratios]
         if self.ceiling:
-            notes.append(f"Best matmul: {self.ceiling / self.unit[1]:.0f} {self.unit[0]}")
+            notes.append(
+                f"Best {self.ceiling_name}: {self.ceiling / self.unit[1]:.0f} {self.unit[0]}"
+            )
         cases: dict[tuple[str, str], dict[str, None]] = {}
         for case, row in self.rows.items():
             for name, cell in (item for cells in row.values() for item in cells.items()):

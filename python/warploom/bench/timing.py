@@ -100,13 +100,33 @@ class GpuTimer:
         return self._replay(1 + count)[1:]  # The first wakes the GPU from the pause.
 
 
+class BackToBackTimer(GpuTimer):
+    """Replays without a gap, and gives each the mean. For calls that read far more than L2."""
+
+    def _replay(self, count: int) -> list[float]:
+        event: Any = functools.partial(torch.cuda.Event, enable_timing=True)
+        start, end = event(), event()
+        with torch.cuda.device(self._device):
+            self._flush.zero_()  # Lets the host get ahead.
+            self._graph.replay()
+            start.record()
+            for _ in range(count):
+                self._graph.replay()
+            end.record()
+            end.synchronize()
+        return [start.elapsed_time(end) / 1000 / count] * count
+
+
 def make_timer(
     call: Callable[[], Any],
     device: torch.device,
     setting: Callable[[], Any] = contextlib.nullcontext,
+    back_to_back: bool = False,
 ) -> Timer:
     """Runs `call` to warm it up. The caller has entered `capturable`, and `setting`."""
-    return GpuTimer(call, device) if device.type == "cuda" else CpuTimer(call, setting)
+    if device.type != "cuda":
+        return CpuTimer(call, setting)
+    return (BackToBackTimer if back_to_back else GpuTimer)(call, device)
 
 
 def race(timers: Mapping[str, Timer], method: Method) -> dict[str, float]:
