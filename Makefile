@@ -1,6 +1,6 @@
 VENV ?= .venv
 PYTHON ?= $(abspath $(VENV))/bin/python
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 # Finds the package without installing it, for a machine that got the build from elsewhere.
 HOST_PYTHON ?= PYTHONPATH=$(CURDIR)/python:$(CURDIR)/compat$${PYTHONPATH:+:$$PYTHONPATH} \
                $(if $(wildcard $(PYTHON)),$(PYTHON),python3)

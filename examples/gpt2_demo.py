@@ -114,6 +114,7 @@ def main() -> int:
 
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     wl.register_transformers()
     model, tokenizer = load(arguments.model)
     matches = compare(model.to(device).eval(), tokenizer, device)

@@ -66,6 +66,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for name, fact in _facts():
-        print(f"{name:<14}{fact}")
+    print("\n".join(f"{name:<14}{fact}" for name, fact in _facts()))
     return 0
