@@ -143,7 +143,7 @@ void attention_forward(const AttentionProblem& problem, const AttentionResult& r
   write_uncovered(problem, result);
   run_blocks(plan, setup.threads, [&](const Task& task) {
     setup.kernels.forward({problem, result}, task.block,
-                          of_threads + task.thread * setup.thread_bytes);
+                          Arena(of_threads + task.thread * setup.thread_bytes));
   });
 }
 
@@ -170,8 +170,8 @@ void attention_backward(const AttentionProblem& problem, const AttentionResult& 
   write_uncovered(problem, gradients);
   for (const FloatSums* sum : sums) sum->clear();
   run_blocks(plan, setup.threads, [&](const Task& task) {
-    const BackwardScratch scratch{memory.of_threads + task.thread * setup.thread_bytes,
-                                  memory.of_slots + task.slot * memory.unit_bytes};
+    const BackwardScratch scratch{Arena(memory.of_threads + task.thread * setup.thread_bytes),
+                                  Arena(memory.of_slots + task.slot * memory.unit_bytes)};
     setup.kernels.backward(call, task.block, scratch, task.turn);
   });
   for (const FloatSums* sum : sums) sum->round_into_target();

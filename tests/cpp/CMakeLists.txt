@@ -8,7 +8,9 @@ FetchContent_Declare(GTest
 FetchContent_MakeAvailable(GTest)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/cpu/simd_probes.cpp)
 add_executable(warploom_tests ${sources})
+warploom_add_simd_sources(warploom_tests cpu/simd_probes.cpp)
 target_include_directories(warploom_tests PRIVATE .)
 target_link_libraries(warploom_tests PRIVATE warploom_objects GTest::gtest_main)
 set_target_properties(warploom_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -10,20 +10,21 @@ namespace warploom::cpu::WARPLOOM_ISA {
 class DirectProducts {
  public:
   using Format = Float32Format;
-  static constexpr bool kPrefetches = false;
 
   /// What a panel keeps, [row][column].
   struct Held {
     Tile q, out;
   };
 
-  DirectProducts(const AttentionProblem& problem, Arena& /*arena*/, Prefetcher& /*prefetcher*/)
-      : problem_(problem) {}
+  DirectProducts(const AttentionProblem& problem, Arena& /*arena*/) : problem_(problem) {}
 
   Held take(Arena& arena) const {
     return {Tile::take(arena, kPanelRows, problem_.head_size()),
             Tile::take(arena, kPanelRows, problem_.value_size())};
   }
+
+  /// Patches do their own prefetching.
+  static Prefetcher* prefetcher() { return nullptr; }
 
   static void start(Held held, const Rows& q) {
     pack_along<Format>(held.q, q);

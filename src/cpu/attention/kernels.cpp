@@ -27,30 +27,27 @@ std::size_t measure(const AttentionProblem& problem, int count) {
 
 std::size_t forward_bytes(const AttentionProblem& problem, int panels) {
   return visit_format(problem, [&]<class Format>(Format) {
-    return greater(measure<Forward<PackedProducts<Format>>>(problem, panels),
-                   measure<Forward<DirectProducts>>(problem, 1));
+    return greater(measure<ForwardTiles<PackedProducts<Format>>>(problem, panels),
+                   measure<ForwardTiles<DirectProducts>>(problem, 1));
   });
 }
 
-void forward(const ForwardCall& call, const Block& block, std::byte* scratch) {
-  Arena arena(scratch);
-  if (block.direct) return Forward<DirectProducts>(call.problem, 1, arena).run(call, block);
+void forward(const ForwardCall& call, const Block& block, Arena scratch) {
+  if (block.direct) return Forward<DirectProducts>(call, block, scratch).run();
   visit_format(call.problem, [&]<class Format>(Format) {
-    Forward<PackedProducts<Format>>(call.problem, block.panels, arena).run(call, block);
+    Forward<PackedProducts<Format>>(call, block, scratch).run();
   });
 }
 
 std::size_t backward_bytes(const AttentionProblem& problem, int panels) {
-  return visit_format(
-      problem, [&]<class Format>(Format) { return measure<Backward<Format>>(problem, panels); });
+  return visit_format(problem, [&]<class Format>(Format) {
+    return measure<BackwardTiles<Format>>(problem, panels);
+  });
 }
 
 void backward(const BackwardCall& call, const Block& block, BackwardScratch scratch, Turn& turn) {
-  Arena of_thread(scratch.of_thread), of_unit(scratch.of_unit);
-  const KeySums sums(call.problem, call.most_keys, of_unit);
-  visit_format(call.problem, [&]<class Format>(Format) {
-    Backward<Format>(call.problem, block.panels, of_thread).run(call, block, sums, turn);
-  });
+  visit_format(call.problem,
+               [&]<class Format>(Format) { Backward<Format>(call, block, scratch, turn).run(); });
 }
 
 constexpr AttentionKernels kKernels{.forward_bytes = forward_bytes,

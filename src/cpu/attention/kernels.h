@@ -23,14 +23,14 @@ struct BackwardCall {
 
 /// What a backward block borrows.
 struct BackwardScratch {
-  std::byte* of_thread;
-  std::byte* of_unit;  ///< The sums for the keys' gradients, common to a unit's blocks.
+  Arena of_thread;
+  Arena of_unit;  ///< The sums for the keys' gradients, common to a unit's blocks.
 };
 
 /// The kernels of one instruction set. Each runs one block.
 struct AttentionKernels {
   std::size_t (*forward_bytes)(const AttentionProblem& problem, int panels);
-  void (*forward)(const ForwardCall& call, const Block& block, std::byte* scratch);
+  void (*forward)(const ForwardCall& call, const Block& block, Arena scratch);
 
   std::size_t (*backward_bytes)(const AttentionProblem& problem, int panels);
   std::size_t (*unit_bytes)(const AttentionProblem& problem, int keys);

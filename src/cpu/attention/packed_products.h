@@ -9,25 +9,26 @@ template <class Operands>
 class PackedProducts {
  public:
   using Format = Operands;
-  static constexpr bool kPrefetches = true;
 
   /// What a panel keeps, both transposed.
   struct Held {
     Tile q, out;
   };
 
-  PackedProducts(const AttentionProblem& problem, Arena& arena, Prefetcher& prefetcher)
+  PackedProducts(const AttentionProblem& problem, Arena& arena)
       : problem_(problem),
-        prefetcher_(&prefetcher),
         head_size_(problem.head_size()),
         value_size_(problem.value_size()),
         k_(Tile::take(arena, kTileKeys, Tile::stride_for(ceil_div(head_size_, Format::kDepth)))),
-        v_(Tile::take(arena, kTileKeys, Tile::stride_for(value_size_))) {}
+        v_(Tile::take(arena, greater(kTileKeys / Format::kDepth, kPanelRows),
+                      Tile::stride_for(value_size_))) {}
 
   Held take(Arena& arena) const {
     return {take_panel_tile(arena, transposed_height<Format>(head_size_)),
             take_panel_tile(arena, transposed_height(value_size_))};
   }
+
+  Prefetcher* prefetcher() { return &prefetcher_; }
 
   void start(Held held, const Rows& q) const {
     pack_transposed<Format>(held.q, q);
@@ -40,17 +41,16 @@ class PackedProducts {
     pack_down<Format>(v_, unit.key_rows(problem_.v, keys));
   }
 
-  void score(Tile scores, Held held, const Panel& panel, Interval keys) const {
+  void score(Tile scores, Held held, const Panel& panel, Interval keys) {
     multiply<Format>(scores, plain(k_.from_row(keys.begin - first_key_)), held.q,
                      {keys.size(), panel.rows, head_size_}, assign(problem_.parts.scale),
-                     prefetcher_);
+                     &prefetcher_);
   }
 
-  void accumulate(Held held, Tile weights, const Panel& panel, Interval keys,
-                  const float* shrink) const {
+  void accumulate(Held held, Tile weights, const Panel& panel, Interval keys, const float* shrink) {
     const Tile values = v_.from_row((keys.begin - first_key_) / Format::kDepth);
     multiply<Format>(held.out, transposed(values), weights, {value_size_, panel.rows, keys.size()},
-                     rescale_and_add(shrink), prefetcher_);
+                     rescale_and_add(shrink), &prefetcher_);
   }
 
   /// The weighted sums of values, [row][column]. Overwrites the packed values.
@@ -61,10 +61,10 @@ class PackedProducts {
 
  private:
   const AttentionProblem& problem_;
-  Prefetcher* const prefetcher_;
   const int head_size_, value_size_;
   const Tile k_, v_;
   int first_key_ = 0;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace warploom::cpu::WARPLOOM_ISA

@@ -10,6 +10,12 @@ struct Sight {
   int partial = PatternBlock::kFull;  ///< The pattern's bits for these keys.
 };
 
+/// A panel on its way past the keys. Each pass adds what else it keeps for one.
+struct Walker {
+  Panel panel;
+  Sight sight;
+};
+
 /// Leaves out the keys at either end of a partial block that no row of the panel sees.
 inline Interval trim_to_pattern(const PatternTable& pattern, const Panel& panel, Sight sight) {
   u32 seen = 0;

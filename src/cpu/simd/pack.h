@@ -96,20 +96,6 @@ template <class Format>
   detail::visit_operand<Format>(rows, pack);
 }
 
-/// target[column][row] = source[row][column], in whole squares.
-[[gnu::noinline]] inline void transpose(Tile target, Tile source, int rows, int columns) {
-  for (int column = 0; column < columns; column += kLanes) {
-    for (int row = 0; row < rows; row += kLanes) {
-      Square square;
-      WARPLOOM_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = source.get(row + i, column);
-      transpose(square);
-      WARPLOOM_UNROLL
-      for (int i = 0; i < kLanes; ++i) target.set(column + i, row, square[i]);
-    }
-  }
-}
-
 /// Row r of `rows` becomes factor(r) times that of `source`.
 template <class RowFactor>
 void unpack(const Rows& rows, Tile source, const RowFactor& factor) {

@@ -29,4 +29,27 @@ struct Tile {
   void clear(i64 rows) const { std::memset(data, 0, rows * stride * sizeof(float)); }
 };
 
+/// target[column][row] = source[row][column], in whole squares.
+[[gnu::noinline]] inline void transpose(Tile target, Tile source, int rows, int columns) {
+  for (int column = 0; column < columns; column += kLanes) {
+    for (int row = 0; row < rows; row += kLanes) {
+      Square square;
+      WARPLOOM_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = source.get(row + i, column);
+      transpose(square);
+      WARPLOOM_UNROLL
+      for (int i = 0; i < kLanes; ++i) target.set(column + i, row, square[i]);
+    }
+  }
+}
+
+/// Adds each row r to row r % period.
+inline void sum_rows(Tile tile, int rows, int columns, int period) {
+  for (int row = period; row < rows; ++row) {
+    for (int column = 0; column < columns; column += kLanes) {
+      tile.set(row % period, column, tile.get(row % period, column) + tile.get(row, column));
+    }
+  }
+}
+
 }  // namespace warploom::cpu::WARPLOOM_ISA
