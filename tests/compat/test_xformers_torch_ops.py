@@ -150,7 +150,9 @@ def test_opcheck(device):
 def test_biases_compile_whole(name, device):
     sample = SAMPLES[name]
     bias, visible = sample.build(device), sample.visible()
-    compiled = torch.compile(memory_efficient_attention, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        memory_efficient_attention, fullgraph=True, dynamic="Paged" in name, backend="aot_eager"
+    )
     assert_matches(
         lambda q, k, v: compiled(q, k, v, bias, op=fmha.MemoryEfficientAttentionFlashAttentionOp),
         lambda q, k, v: plain_attention(q, k, v, visible)[0],

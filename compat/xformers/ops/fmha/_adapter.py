@@ -44,13 +44,12 @@ def _repeats_one_head(x: Tensor) -> bool:
 
 
 def _paged(x: Tensor, page_size: int) -> Tensor:
-    pages, rest = divmod(x.shape[1], page_size)
-    if rest:
+    if x.shape[1] % page_size:
         raise ValueError(
             f"memory_efficient_attention: the cache has {x.shape[1]} rows, "
             f"but needs whole pages of {page_size}"
         )
-    return x.view(pages, page_size, *x.shape[2:])
+    return x.view(x.shape[1] // page_size, page_size, *x.shape[2:])
 
 
 def _caches(inp: Inputs, op: Any) -> list[Any]:
