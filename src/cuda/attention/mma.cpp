@@ -41,8 +41,8 @@ Launch launch_of(const Plan& plan, std::int64_t tiles) {
 }
 
 MmaInputs inputs_of(const AttentionProblem& problem, const TensorView& out_grad = {}) {
-  return {problem.parts, head_tensor(problem.q), head_tensor(problem.k), head_tensor(problem.v),
-          head_tensor(out_grad)};
+  return {problem.parts,          head_tensor(problem.q), head_tensor(problem.k),
+          head_tensor(problem.v), head_tensor(out_grad),  Divisor(problem.parts.heads_per_kv())};
 }
 
 /// One launch of the backward kernel, planned ahead of the passes around it.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <initializer_list>
 #include <optional>
 
 #include "core/check.h"
@@ -19,7 +20,7 @@ using enum Residence;
 class Chooser {
  public:
   Chooser(const Queue& queue, const AttentionProblem& problem, Role role)
-      : role_(role), gpu_(queue.gpu()) {
+      : role_(role), gpu_(queue.gpu()), patterned_(problem.parts.pattern.offsets != nullptr) {
     const int float_pieces = queue.context().allow_tf32 ? 2 : 3;
     sizes_ = {problem.head_size(), problem.value_size(),
               problem.q.dtype == DType::kFloat32 ? float_pieces : 1};
@@ -34,19 +35,26 @@ class Chooser {
   const std::optional<Plan>& chosen() const { return chosen_; }
   int limit() const { return gpu_.shared_bytes; }
 
-  /// It fits if a multiprocessor holds as many blocks as it asks for.
-  void offer(const Tiling& tiling) {
-    if (chosen_) return;
-    const int bytes = SharedPlan(role_, tiling, sizes_).bytes;
-    const int room = gpu_.shared_bytes_per_multiprocessor / (bytes + kReservedBytes);
-    if (bytes > gpu_.shared_bytes || room < tiling.blocks) return;
-    const int blocks = std::min(room, std::max(tiling.blocks, kWarpsWanted / tiling.warps()));
-    chosen_ = Plan{role_, sizes_, tiling, bytes, blocks * gpu_.multiprocessors};
+  void offer(std::initializer_list<Tiling> tilings) {
+    for (const Tiling& tiling : tilings) {
+      if (!chosen_) chosen_ = plan_with(tiling);
+    }
   }
 
  private:
+  /// A tiling fits if a multiprocessor holds as many blocks as it asks for.
+  std::optional<Plan> plan_with(const Tiling& tiling) const {
+    if (patterned_ && kPatternBlock % tiling.step_rows != 0) return std::nullopt;
+    const int bytes = SharedPlan(role_, tiling, sizes_).bytes;
+    const int room = gpu_.shared_bytes_per_multiprocessor / (bytes + kReservedBytes);
+    if (bytes > gpu_.shared_bytes || room < tiling.blocks) return std::nullopt;
+    const int blocks = std::min(room, std::max(tiling.blocks, kWarpsWanted / tiling.warps()));
+    return Plan{role_, sizes_, tiling, bytes, blocks * gpu_.multiprocessors};
+  }
+
   Role role_;
   Gpu gpu_;
+  bool patterned_;
   RowSizes sizes_{};
   std::optional<Plan> chosen_;
 };
@@ -56,45 +64,97 @@ int parts_for(int columns, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(columns, most))));
 }
 
-/// Slow, but some one of these fits any head size in 99 KB.
+// The lists below go from the fastest tiling to the smallest. They follow three findings. A warp
+// with 32 rows reads half as much shared memory for each product as one with 16. Two blocks of four
+// warps beat one of eight, since one block's products fill the other's pauses. And a second stage
+// is worth more than a wider step. A tiling reads: own rows, step rows, row warps, column warps,
+// slices, stages, residence, blocks.
+
+/// Slow, but one of these fits any head size in 99 KB.
 void offer_last_resorts(Chooser& chooser, int slices) {
   for (const Residence residence : {kShared, kGlobal}) {
-    for (const int step_rows : {32, 16}) {
-      chooser.offer({64, step_rows, 4, 1, slices, 1, residence});
-    }
+    chooser.offer({{64, 32, 4, 1, slices, 1, residence}, {64, 16, 4, 1, slices, 1, residence}});
   }
-  chooser.offer({32, 16, 2, 1, slices, 1, kGlobal});
+  chooser.offer({{32, 16, 2, 1, slices, 1, kGlobal}});
 }
 
-void offer_forward(Chooser& chooser, const AttentionProblem&) {
+/// Whether a tile's start and end, or its padding, would weigh as much as its walk.
+bool is_short(const AttentionParts& parts, Side side) {
+  constexpr int kTileRows = 128, kShortWalk = 384;
+  return typical_length(parts, side) <= kTileRows / 2 ||
+         walk_lengths(parts, side, kTileRows).mean < kShortWalk;
+}
+
+/// Whether the scores need no more registers than their own.
+bool has_light_scores(const AttentionParts& parts) {
+  return has_plain_scores(parts) && parts.seed == nullptr && parts.pages.entries == nullptr;
+}
+
+void offer_forward(Chooser& chooser, const AttentionParts& parts) {
   const auto [head, value, pieces] = chooser.sizes();
-  const int slices = parts_for(value, 256);
-  if (value <= (pieces == 1 ? 128 : 64)) {
-    for (const int step_rows : {64, 32}) chooser.offer({128, step_rows, 4, 1, 1, 1, kShared, 2});
+  const bool narrow = pieces == 1 && std::max(head, value) <= 64;
+  if (narrow && is_short(parts, Side::kQueries)) {
+    const int keys = typical_length(parts, Side::kKeys);
+    if (round_up(keys, 80) <= round_up(keys, 64)) chooser.offer({{64, 80, 4, 1, 1, 1, kShared, 4}});
+    chooser.offer({{64, 64, 4, 1, 1, 1, kShared, 4}});
+  } else if (narrow && has_light_scores(parts)) {
+    if (value <= 48) chooser.offer({{128, 64, 4, 1, 1, 2, kShared, 3}});
+    chooser.offer({{128, 128, 4, 1, 1, 2, kShared, 2}});
   }
-  for (const int step_rows : {64, 32}) chooser.offer({128, step_rows, 8, 1, slices});
+  if (value <= (pieces == 1 && has_light_scores(parts) ? 128 : 64)) {
+    chooser.offer({{128, 64, 4, 1, 1, 2, kShared, 2},
+                   {128, 48, 4, 1, 1, 2, kShared, 2},
+                   {128, 64, 4, 1, 1, 1, kShared, 2},
+                   {128, 32, 4, 1, 1, 1, kShared, 2}});
+  }
+  const int slices = parts_for(value, 256);
+  chooser.offer({{64, 64, 4, 1, slices, 2, kShared, 2},
+                 {64, 64, 4, 1, slices, 1, kShared, 2},
+                 {128, 64, 8, 1, slices, 2},
+                 {128, 64, 8, 1, slices, 1},
+                 {64, 64, 4, 1, slices, 1},
+                 {128, 32, 8, 1, slices, 1}});
   offer_last_resorts(chooser, slices);
 }
 
-void offer_key_grads(Chooser& chooser, bool fused) {
+void offer_key_grads(Chooser& chooser, const AttentionParts& parts, bool fused) {
   const auto [head, value, pieces] = chooser.sizes();
-  const int shares = parts_for(head + value, 256);
-  for (const int step_rows : {64, 32}) {
-    for (const int stages : {2, 1}) {
-      if (step_rows >= 16 * shares)
-        chooser.offer({128 / shares, step_rows, 8 / shares, shares, 1, stages});
-    }
+  // A warp has registers for the sums of 16 rows of 256 columns.
+  const int columns = head + value, shares = parts_for(columns, 256);
+  if (shares == 1 && pieces > 1) {
+    chooser.offer({{128, 64, 8, 1, 1, 1}, {64, 32, 4, 1, 1, 1, kShared, 2}, {64, 32, 4, 2, 1, 2}});
+  } else if (columns <= 144) {
+    if (has_light_scores(parts)) chooser.offer({{128, 32, 4, 1, 1, 2, kShared, 2}});
+    chooser.offer({{64, 64, 4, 1, 1, 2, kRegisters, 2}, {64, 64, 4, 1, 1, 1, kRegisters, 2}});
+  } else if (shares == 1 && !fused) {
+    chooser.offer({{64, 64, 4, 1, 1, 2, kShared, 2}});
   }
-  if (!fused) offer_last_resorts(chooser, shares);
+  if (shares == 1) {
+    if (is_short(parts, Side::kKeys)) chooser.offer({{64, 64, 2, 2, 1, 1, kShared, 2}});
+    chooser.offer({{128, 64, 4, 2, 1, 2}, {64, 64, 2, 2, 1, 1}, {64, 32, 4, 2}, {64, 32, 4, 1}});
+  } else if (shares == 2) {
+    chooser.offer({{64, 64, 2, 4, 1, 2}, {64, 64, 2, 4, 1, 1}, {64, 32, 4, 2}, {32, 32, 2, 2}});
+  } else {
+    chooser.offer({{32, 64, 2, 4}});
+  }
+  if (fused) return;
+  chooser.offer({{32, 32, 2, 2, ceil_div(shares, 2)}});
+  offer_last_resorts(chooser, shares);
 }
 
-void offer_query_grad(Chooser& chooser) {
-  const int shares = parts_for(chooser.sizes().head, 256);
-  for (const int step_rows : {64, 32}) {
-    for (const int stages : {2, 1}) {
-      chooser.offer({128 / shares, step_rows, 8 / shares, shares, 1, stages});
-    }
+void offer_query_grad(Chooser& chooser, const AttentionParts& parts) {
+  const auto [head, value, pieces] = chooser.sizes();
+  if (pieces == 1 && head <= 128 && has_light_scores(parts)) {
+    chooser.offer({{128, 32, 4, 1, 1, 2, kShared, 2}});
   }
+  const int shares = parts_for(head, 256);
+  if (shares == 1) {
+    chooser.offer({{64, 64, 4, 1, 1, 2, kShared, 2},
+                   {64, 64, 4, 1, 1, 1, kShared, 2},
+                   {128, 64, 8, 1, 1, 1},
+                   {128, 32, 8, 1, 1, 1}});
+  }
+  chooser.offer({{64, 32, 4, 2}});
   offer_last_resorts(chooser, shares);
 }
 
@@ -102,17 +162,17 @@ Chooser choose(const Queue& queue, const AttentionProblem& problem, Role role) {
   Chooser chooser(queue, problem, role);
   switch (role) {
     case Role::kOutput:
-      offer_forward(chooser, problem);
+      offer_forward(chooser, problem.parts);
       break;
     case Role::kQueryGrad:
-      offer_query_grad(chooser);
+      offer_query_grad(chooser, problem.parts);
       break;
     case Role::kKeyGrads:
     case Role::kAllGrads:
-      offer_key_grads(chooser, role == Role::kAllGrads);
+      offer_key_grads(chooser, problem.parts, role == Role::kAllGrads);
       break;
     case Role::kBiasGrad:
-      chooser.offer({64, 64, 4, 1, 1, 1, kShared, 2});
+      chooser.offer({{64, 64, 4, 1, 1, 1, kShared, 2}, {128, 64, 8}, {64, 64, 4}});
       offer_last_resorts(chooser, 1);
   }
   return chooser;

@@ -29,7 +29,9 @@ struct SoftmaxTotals {
 /// Any number near a row's maximum serves to keep exponentials in range, so `maximum_` moves only
 /// when a score passes it by kSlack. Most tiles then need no shuffle, and no rescaling of the output.
 class Softmax {
-  static constexpr float kSlack = 8;  // In exponents of two: weights stay far below fp16's 65504.
+  // In exponents of two. Weights stay far below fp16's 65504; in float32 the largest must also have
+  // small exponents, whose rounding does not show.
+  static constexpr float kSlack = kFloat32 ? 2 : 8;
 
  public:
   /// Turns scores into weights. Products of earlier weights must then pass through rescale().
@@ -48,11 +50,14 @@ class Softmax {
     for (int i = 4; i < scores.kSize; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
     const float top[2] = {fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])};
 
-    moved_ = any_lane(fmaxf(top[0] - maximum_[0], top[1] - maximum_[1]) * unit > kSlack || large_);
+    const float lead = fmaxf(top[0] - maximum_[0], top[1] - maximum_[1]);
+    const auto from_origin = [&](float score, int i) { return score - origin(half_of(i)); };
+    moved_ = any_lane(lead * unit > kSlack || large_);
     if (moved_) {
       move_maximum(top, unit);
-      if (large_) scores.transform([&](float score, int i) { return score - origin(half_of(i)); });
+      if (large_) scores.transform(from_origin);
     }
+    if (kFloat32) scores.transform(from_origin);
   }
   template <int kColumns>
   WARPLOOM_INLINE void exponentiate(Fragment<kColumns>& scores, const AttentionParts& parts) {
@@ -106,8 +111,8 @@ class Softmax {
       sum_[half] *= correction_[half];
       shift_[half] = origin(half) * unit;
     }
-    large_ = kFloat32 || any_lane(fmaxf(fabsf(shift_[0]), fabsf(shift_[1])) > kLargeExponent);
-    if (large_) shift_[0] = shift_[1] = 0;
+    large_ = !kFloat32 && any_lane(fmaxf(fabsf(shift_[0]), fabsf(shift_[1])) > kLargeExponent);
+    if (large_ || kFloat32) shift_[0] = shift_[1] = 0;
   }
 
   float maximum_[2] = {-infinity(), -infinity()};

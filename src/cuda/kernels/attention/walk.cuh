@@ -64,6 +64,9 @@ class Walk {
 
   WARPLOOM_INLINE int size() const { return max(steps_.end - steps_.begin, 1); }
 
+  /// Whether index < size(), for an index above 0.
+  WARPLOOM_INLINE bool reaches(int index) const { return steps_.begin + index < steps_.end; }
+
   /// Steps ascend with the index.
   WARPLOOM_INLINE Step operator[](int index) const {
     Step step = common_;

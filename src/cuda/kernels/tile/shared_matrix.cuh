@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/ptx/copy.cuh"
 #include "cuda/kernels/ptx/matrix_move.cuh"
+#include "cuda/kernels/tile/global_rows.cuh"
 #include "cuda/kernels/tile/matrix_layout.h"
 #include "cuda/kernels/tile/warp_product.cuh"
 
@@ -11,6 +12,15 @@ namespace warploom {
 
 template <class Matrix, bool kTransposed>
 struct MatrixView;
+
+/// The same rows from a later corner on. Hiding how its address came about stops the compiler from
+/// keeping each row's 64-bit offset in registers throughout a loop.
+template <class T>
+WARPLOOM_INLINE GlobalRows<T> moved(const GlobalRows<T>& rows, int down, int across) {
+  T* corner = rows.data + (down * rows.stride + across);
+  asm("" : "+l"(corner));
+  return {corner, rows.stride, rows.rows - down, rows.columns - across};
+}
 
 /// A chunk is 8 neighbours in a row: 16 bytes of each plane.
 template <class OfFormat, int kRows, int kColumns>
@@ -35,9 +45,12 @@ struct SharedMatrix {
   /// All kThreads of the block start to copy `rows` here, with zeros for what it does not hold.
   template <int kThreads, class Rows>
   WARPLOOM_INLINE void start_fill(const Rows& rows) const {
-    for_each_own_chunk<kThreads>([&](u32 to, int row, int column) {
-      const auto* from = rows.at(row, column);
-      const bool exists = rows.holds(row, column);
+    const int first_row = threadIdx.x / kAcross, first_column = threadIdx.x % kAcross * 8;
+    auto own = moved(moved(rows, 0, 0), first_row, first_column);
+    for_each_own_chunk<kThreads>([&](u32 to, int down, int column) {
+      if (down != 0 && column == 0) own = moved(own, kThreads / kAcross, 0);
+      const auto* from = own.at(0, column);
+      const bool exists = first_row < rows.rows - down && first_column + column < rows.columns;
       start_copy<kSplit>(to, from, exists);
       if constexpr (kSplit) start_copy<kSplit>(to + kPlaneBytes, from + 4, exists);
     });
@@ -66,15 +79,14 @@ struct SharedMatrix {
  private:
   static constexpr bool kSplit = Format::kPieces > 1;
   static constexpr int kChunks = kColumns / 8;
-  static constexpr int kAcross = kChunks < 16 ? kChunks : 8;  ///< Threads that copy one row.
+  static constexpr int kAcross = 8;  ///< Threads that copy one row.
 
-  /// Calls visit(address, row, column). A thread's chunks lie at constant distances from its first.
+  /// Calls visit(address, row, column), counting from the thread's first chunk: both are constant.
   template <int kThreads, class Visit>
   WARPLOOM_INLINE void for_each_own_chunk(Visit visit) const {
     constexpr int kDown = kThreads / kAcross;
     static_assert(!kSwizzled || kDown % 8 == 0);
     const int row = threadIdx.x / kAcross, chunk = threadIdx.x % kAcross;
-    if (kThreads % kAcross != 0 && row >= kDown) return;
     const u32 first = address + offset(row, chunk);
 #pragma unroll
     for (int down = 0; down < kRows; down += kDown) {
@@ -82,7 +94,7 @@ struct SharedMatrix {
 #pragma unroll
       for (int across = 0; across < kChunks; across += kAcross) {
         if (across + kAcross > kChunks && chunk + across >= kChunks) continue;
-        visit(first + down * kRowBytes + across * 16, row + down, (chunk + across) * 8);
+        visit(first + down * kRowBytes + across * 16, down, across * 8);
       }
     }
   }
@@ -127,8 +139,8 @@ struct MatrixView {
   /// part that varies by lane is one of at most four values, which loops keep in registers.
   WARPLOOM_INLINE u32 address(int block_row, int block_column, int row, int chunk) const {
     const u32 own = Matrix::offset(row, first_chunk + chunk), step = block_column * 2;
-    const u32 moved = Matrix::kSwizzled ? (own ^ step % 128) + step / 128 * 128 : own + step;
-    return first_row + moved + block_row * Matrix::kRowBytes;
+    const u32 shifted = Matrix::kSwizzled ? (own ^ step % 128) + step / 128 * 128 : own + step;
+    return first_row + shifted + block_row * Matrix::kRowBytes;
   }
 
   /// Both operands want their 8 x 8 matrices in the order (0, 0), (8, 0), (0, 8), (8, 8).

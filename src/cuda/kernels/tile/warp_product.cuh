@@ -138,50 +138,60 @@ class GlobalOperand {
   const Number* rows_[kRows / 8];
 };
 
-/// Adds the product of two blocks to the kWidth columns (8 or 16) of a fragment that begin at
-/// `sums`.
-template <int kWidth, class Format>
-WARPLOOM_INLINE void add_block_product(float* sums, const Block<Format>& left,
-                                       const Block<Format>& right) {
-  const auto add_term = [&](float* to, int left_piece, int right_piece) {
+/// Adds a run of kRun products of blocks to the kWidth columns (8 or 16) of a fragment that begin
+/// at `sums`. If `fresh`, they are zero.
+template <int kWidth, int kRun, class Format>
+WARPLOOM_INLINE void add_run(float* sums, bool fresh, const Block<Format> (&left)[kRun],
+                             const Block<Format> (&right)[kRun]) {
+  // Tensor cores round their sums towards zero, and along a row that would cost a float32 its last
+  // digits. So they sum only one run of pieces, smallest terms first. Terms too small for
+  // the last piece to hold are left out.
+  float terms[kWidth / 2] = {};
+  float* to = Format::kPieces == 1 ? sums : terms;
 #pragma unroll
-    for (int half = 0; half < kWidth / 8; ++half) {
-      mma<typename Format::Piece>(to + 4 * half, left.pairs[left_piece],
-                                  right.pairs[right_piece] + 2 * half);
+  for (int order = Format::kPieces - 1; order >= 0; --order) {
+#pragma unroll
+    for (int term = 0; term < kRun * (order + 1); ++term) {
+      const int step = term % kRun, piece = term / kRun;
+#pragma unroll
+      for (int half = 0; half < kWidth / 8; ++half) {
+        mma<typename Format::Piece>(to + 4 * half, left[step].pairs[piece],
+                                    right[step].pairs[order - piece] + 2 * half);
+      }
     }
-  };
-  if constexpr (Format::kPieces == 1) {
-    add_term(sums, 0, 0);
-  } else {
-    // Tensor cores round sums towards zero, which would build up along a row. So they see only one
-    // block's terms, smallest first. Terms beyond the last piece's size are below its rounding.
-    float terms[kWidth / 2] = {};
+  }
+  if constexpr (Format::kPieces > 1) {
 #pragma unroll
-    for (int order = Format::kPieces - 1; order >= 0; --order) {
-#pragma unroll
-      for (int piece = 0; piece <= order; ++piece) add_term(terms, piece, order - piece);
-    }
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) sums[i] += terms[i];
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] = fresh ? terms[i] : sums[i] + terms[i];
   }
 }
 
-/// sums += left (kRows x kDepth) times right (kDepth x kColumns).
-template <int kDepth, int kRows, int kColumns, class Left, class Right>
+/// sums += left (kRows x kDepth) times right (kDepth x kColumns). If kFresh, the sums are zero.
+template <int kDepth, bool kFresh = false, int kRows, int kColumns, class Left, class Right>
 WARPLOOM_INLINE void accumulate(WarpTile<kRows, kColumns>& sums, const Left& left,
                                 const Right& right) {
   static_assert(kDepth % 16 == 0);
-  using LeftBlock = decltype(left.left(0, 0));
+  using OneBlock = decltype(left.left(0, 0));
+  constexpr bool kInPieces = OneBlock::kPieces > 1;
+  constexpr int kRun = kInPieces && kDepth % 32 == 0 ? 2 : 1;
   // Deep products of pieces would take seconds to compile. Their operands are never in registers.
-  constexpr int kUnrolled = LeftBlock::kPieces > 1 && kDepth > 128 ? 4 : kDepth / 16;
-#pragma unroll kUnrolled
-  for (int depth = 0; depth < kDepth; depth += 16) {
-    LeftBlock blocks[kRows / kFragmentRows];
-    sums.for_each([&](auto&, int i) { blocks[i] = left.left(i * kFragmentRows, depth); });
+  constexpr bool kRolled = kInPieces && kDepth > 128;
+
+#pragma unroll(kRolled ? 2 : kDepth)
+  for (int depth = 0; depth < kDepth; depth += 16 * kRun) {
+    OneBlock lefts[kRows / kFragmentRows][kRun];
+#pragma unroll
+    for (int i = 0; i < kRows / kFragmentRows * kRun; ++i) {
+      lefts[i / kRun][i % kRun] = left.left(i / kRun * kFragmentRows, depth + i % kRun * 16);
+    }
     const auto add_columns = [&]<int kWidth>(int column) {
-      const auto block = right.template right<kWidth == 16>(depth, column);
+      OneBlock rights[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        rights[i] = right.template right<kWidth == 16>(depth + 16 * i, column);
+      }
       sums.for_each([&](auto& fragment, int i) {
-        add_block_product<kWidth>(&fragment[column / 2], blocks[i], block);
+        add_run<kWidth>(&fragment[column / 2], kFresh && !kRolled && depth == 0, lefts[i], rights);
       });
     };
 #pragma unroll
@@ -195,7 +205,7 @@ WARPLOOM_INLINE void accumulate(WarpTile<kRows, kColumns>& sums, const Left& lef
 template <int kRows, int kColumns, int kDepth, class Left, class Right>
 WARPLOOM_INLINE WarpTile<kRows, kColumns> product(const Left& left, const Right& right) {
   WarpTile<kRows, kColumns> sums{};
-  accumulate<kDepth>(sums, left, right);
+  accumulate<kDepth, true>(sums, left, right);
   return sums;
 }
 

@@ -27,7 +27,7 @@ class Steps {
 
   /// Returns whether there is another step.
   WARPLOOM_INLINE bool advance() {
-    if (++index_ < walk_.size()) return true;
+    if (walk_.reaches(++index_)) return true;
     if (!kGrouped || ++heads_done_ == params_.walk.heads_each) return false;
     walk_ = walk_of(first_head() + heads_done_);
     index_ = 0;
@@ -40,7 +40,7 @@ class Steps {
   }
   WARPLOOM_INLINE int first_head() const {
     if (!kOwnsKeys) return work_.head;
-    return work_.head * params_.inputs.parts.heads_per_kv() +
+    return work_.head * params_.inputs.heads_per_kv.value() +
            split().quotient * params_.walk.heads_each;
   }
   WARPLOOM_INLINE OwnWalk walk_of(int head) const {
@@ -63,17 +63,16 @@ WARPLOOM_INLINE float* stage_statistics(int stage) {
 WARPLOOM_INLINE void fetch(int stage, const MmaBackwardParams& params, const Work& work,
                            const Step& step) {
   const AttentionParts& parts = params.inputs.parts;
-  const int head = kOwnsKeys ? step.head : work.head / parts.heads_per_kv();
+  const int head = kOwnsKeys ? step.head : params.inputs.kv_head(work.head);
   Stage(stage).start_fill(params.inputs, {parts, work, head, step.first});
   if constexpr (kOwnsKeys) {
-    constexpr int kChunks = kStepRows / 4;
-    static_assert(kStatistics * kChunks <= kThreads);
     const BackwardBuffers& buffers = params.buffers;
-    const float* from = buffers.statistics + buffers.padded.index(work, head, step.first) +
-                        threadIdx.x / kChunks * buffers.statistic_stride +
-                        threadIdx.x % kChunks * 4;
-    if (threadIdx.x < kStatistics * kChunks) {
-      start_copy(shared_address(stage_statistics(stage)) + 16 * threadIdx.x, from);
+    const float* first = buffers.statistics + buffers.padded.index(work, head, step.first);
+#pragma unroll
+    for (int statistic = 0; statistic < kStatistics; ++statistic) {
+      const u32 to = shared_address(stage_statistics(stage) + statistic * kStepRows);
+      const float* from = first + statistic * buffers.statistic_stride;
+      if (4 * threadIdx.x < kStepRows) start_copy(to + 16 * threadIdx.x, from + 4 * threadIdx.x);
     }
   }
 }
@@ -142,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
         own_heads, transposed(stage.heads.from(column)));
     Scores through_cap;
     weights.for_each([&](auto& fragment, int i) {
-      const Place place{parts, work, step, warp.row + i * kFragmentRows, column};
+      const Place place{parts, work, step, afresh(warp.row) + i * kFragmentRows, column};
       const auto found =
           recover_weights(fragment, place, GlobalBias{}, statistics.of(i, stage_index));
       fragment = found.plain, through_cap.fragments[i] = found.through_cap;
@@ -179,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     if (!more) break;
     await_fills([&] { Stage(stage_after(stage_index)).finish_fill(); });
   }
-  write_gradients(params, work, warp, head_grads, value_grads);
+  write_gradients(params, head_grads, value_grads);
 }
 
 }  // namespace warploom

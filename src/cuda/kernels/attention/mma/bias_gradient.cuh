@@ -64,7 +64,7 @@ WARPLOOM_INLINE void add_score_grads(Scores& sums, const MmaBiasGradParams& para
   const Stage stage(0);
   OwnHeads::start_fill(own.heads(inputs));
   OwnValues::start_fill(own.values(inputs));
-  stage.start_fill(inputs, {parts, work, work.head / parts.heads_per_kv(), step.first});
+  stage.start_fill(inputs, {parts, work, inputs.kv_head(work.head), step.first});
   const int row = warp_index() * kWarpRows;
   BackwardBuffers buffers = params.buffers;
   buffers.statistics += work.queries.start;

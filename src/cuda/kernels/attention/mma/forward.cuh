@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
   OwnHeads::start_fill(own_rows);
 
   const OwnWalk walk(parts, work, work.head);
-  const int kv_head = work.head / parts.heads_per_kv(), warp_row = warp_index() * kWarpRows;
+  const int kv_head = inputs.kv_head(work.head), warp_row = warp_index() * kWarpRows;
   const auto keys_of = [&](const Step& step) {
     return StepCorner{parts, work, kv_head, step.first};
   };
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
   RunningOutput output(parts, work, warp_row);
   for (int index = 1, stage_index = 0;; ++index, stage_index = stage_after(stage_index)) {
     const Stage stage(stage_index), next_stage(stage_after(stage_index));
-    const bool more = index < walk.size();
+    const bool more = walk.reaches(index);
     const Step next = walk[index];
     if (kStages == 1) stage.values.start_fill<kThreads>(keys_of(step).values(inputs, column));
     if (kStages > 1 && more) fetch(next_stage, next);

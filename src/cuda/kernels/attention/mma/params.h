@@ -9,6 +9,11 @@ namespace warploom {
 struct MmaInputs {
   AttentionParts parts;
   HeadTensor q, k, v, out_grad;
+  Divisor heads_per_kv;
+
+  WARPLOOM_INLINE constexpr int kv_head(int head) const {
+    return heads_per_kv.divide(head).quotient;
+  }
 };
 
 struct MmaForwardParams {

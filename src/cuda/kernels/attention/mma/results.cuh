@@ -13,6 +13,13 @@ constexpr int kHeadShare = kTiling.share_of(kHeadSize), kValueShare = kTiling.sh
 using HeadGrads = WarpTile<kWarpRows, kHeadShare>;
 using ValueGrads = WarpTile<kWarpRows, kValueShare>;
 
+/// Makes the compiler work out what follows from `value` here, and not ahead of the walk, during
+/// which there are no registers to keep it in.
+WARPLOOM_INLINE int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// Which of the block's rows a warp has, and which of their columns.
 struct WarpPlace {
   int row = warp_index() / kColumnWarps * kWarpRows;
@@ -93,10 +100,12 @@ WARPLOOM_INLINE void add_in_turn(const MmaBackwardParams& params, const Work& wo
 }
 
 template <class HeadGrads, class ValueGrads>
-WARPLOOM_INLINE void write_gradients(const MmaBackwardParams& params, const Work& work,
-                                     const WarpPlace& warp, HeadGrads& head_grads,
+WARPLOOM_INLINE void write_gradients(const MmaBackwardParams& params, HeadGrads& head_grads,
                                      ValueGrads& value_grads) {
   const AttentionParts& parts = params.inputs.parts;
+  const Work work =
+      work_for<kOwnSide, kOwnRows>(afresh(blockIdx.x / kSlices), params.schedule, parts);
+  const WarpPlace warp;
   head_grads.for_each([&](auto& fragment, int) { fragment.scale(parts.scale); });
   value_grads.for_each([&](auto& fragment, int) { fragment.scale(keep_scale(parts)); });
 

@@ -32,18 +32,25 @@ WARPLOOM_INLINE u32 shared_at(int offset) { return shared_address(shared_floats)
 /// Like GlobalRows, for keys that lie in pages.
 template <class T>
 struct PagedRows {
-  const PageTable& pages;
-  const HeadTensor& tensor;
+  const PageTable* pages;
+  const HeadTensor* tensor;
   T* data;  ///< The corner's head and column, in the first row of the pool.
   int sequence, first;
   int rows, columns;
 
   WARPLOOM_INLINE T* at(int row, int column) const {
-    const KeyPlace place = row < rows ? pages.find(sequence, first + row) : KeyPlace{0, 0};
-    return data + place.batch * tensor.batch_stride + place.row * tensor.row_stride + column;
+    const KeyPlace place = row < rows ? pages->find(sequence, first + row) : KeyPlace{0, 0};
+    return data + place.batch * tensor->batch_stride + place.row * tensor->row_stride + column;
   }
   WARPLOOM_INLINE bool holds(int row, int column) const { return row < rows && column < columns; }
 };
+
+template <class T>
+WARPLOOM_INLINE PagedRows<T> moved(PagedRows<T> rows, int down, int across) {
+  rows.data += across, rows.first += down;
+  rows.rows -= down, rows.columns -= across;
+  return rows;
+}
 
 /// One head of one side of a work's sequence, from a row on.
 template <Side kSide>
@@ -59,8 +66,8 @@ struct Corner {
     span.length = visibility_of(parts, work).length(kSide);
     if constexpr (kPaged && kSide == Side::kKeys) {
       T* data = static_cast<T*>(tensor.data) + head * tensor.head_stride + column;
-      return PagedRows<T>{parts.pages,       tensor,        data, work.sequence, span.start + row,
-                          span.length - row, kSize - column};
+      return PagedRows<T>{&parts.pages,     &tensor,           data,          work.sequence,
+                          span.start + row, span.length - row, kSize - column};
     } else {
       return rows_from<T, kSize>(tensor, span, head, row, column);
     }
