@@ -212,11 +212,12 @@ def test_no_queries_by_keys_mask_is_built(batch, checkpointed):
         assert any(shape[-2:] == (TOKENS, TOKENS) for shape in shapes.seen) == builds_one
 
 
-def test_a_model_compiles_as_one_graph():
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_model_compiles_as_one_graph(packed):
     ours, eager = make_pair("gpt2", "cpu")
-    inputs = {**make_text("right", "cpu"), "use_cache": False}
+    inputs = make_packed("cpu") if packed else {**make_text("right", "cpu"), "use_cache": False}
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-    assert_same_training((compiled, eager), inputs, inputs["attention_mask"].bool())
+    assert_same_training((compiled, eager), inputs)
 
 
 def test_an_argument_that_we_cannot_honour_is_refused():

@@ -92,18 +92,20 @@ def _is_tracing(request: dict[str, Any]) -> bool:
 
 def make_mask(**arguments: Any) -> Tensor:
     request = {**_DEFAULTS, **arguments, **dict.fromkeys(_SKIPS, False)}
-    if _is_tracing(request):
-        values: Tensor = masking_utils.eager_mask(**request)  # A compiler drops it, if unused.
-        values.warploom_layout = _describe(request)  # type: ignore[attr-defined]
-        return values
-    if request["q_length"] == 1 and not any(arguments.get(skip) for skip in _SKIPS):
-        # Decoding with a static cache: every step must look the same to a compiled model.
-        values = masking_utils.eager_mask(**request)
-        return values
 
+    def values() -> Tensor:
+        evaluated: Tensor = masking_utils.eager_mask(**request)
+        return evaluated
+
+    if request["q_length"] == 1 and not any(arguments.get(skip) for skip in _SKIPS):
+        return values()  # Decoding with a static cache: each step must look alike to a compiler.
     if isinstance(request["q_offset"], Tensor):
         request["q_offset"] = request["q_offset"].clone()  # The cache advances its own in place.
     layout = _describe(request) or Layout(bias=masking_utils.sdpa_mask(**request))
+    if _is_tracing(request):
+        mask = values()  # A compiler drops them, unless a model uses them.
+        mask.warploom_layout = layout  # type: ignore[attr-defined]
+        return mask
     shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
     like = torch.empty((), dtype=request["dtype"], device=request["device"]).expand(shape)
-    return LazyMask(like, layout, functools.cache(lambda: masking_utils.eager_mask(**request)))
+    return LazyMask(like, layout, functools.cache(values))
