@@ -15,30 +15,56 @@
 namespace warploom::cpu {
 namespace {
 
-/// The choices that both passes make from shapes and settings alone.
+/// The choices that a pass makes from shapes and settings alone.
+template <class Call>
 struct Setup {
-  using Measure = decltype(&AttentionKernels::forward_bytes);
-
-  Setup(const AttentionProblem& problem, const Context& context, Measure bytes)
-      : set(choose_instruction_set(context.settings)),
-        kernels(compiled_for<AttentionKernels>(set)),
+  Setup(const AttentionProblem& problem, const Context& context,
+        Pass<Call> AttentionKernels::*which)
+      : problem(problem),
+        set(choose_instruction_set(context.settings)),
+        pass(compiled_for<AttentionKernels>(set).*which),
         threads(thread_count(context)),
         block_panels(panels_per_block(
-            problem, (kernels.*bytes)(problem, 3) - (kernels.*bytes)(problem, 2), threads)),
-        thread_bytes((kernels.*bytes)(problem, block_panels)) {}
+            problem, pass.thread_bytes(problem, 3) - pass.thread_bytes(problem, 2), threads)) {}
 
-  std::string describe(const char* kernel, const AttentionProblem& problem) const {
+  std::string describe(const char* kernel) const {
     const bool dots = set == InstructionSet::kAvx512Bf16 && problem.q.dtype == DType::kBFloat16;
     return concat(kernel, ": ", block_panels, " x ", kPanelRows, " rows by ", kTileKeys, " keys, ",
                   dots ? "bfloat16" : "float32", " products, ", threads,
                   threads == 1 ? " thread" : " threads");
   }
 
+  const AttentionProblem& problem;
   InstructionSet set;
-  const AttentionKernels& kernels;
+  const Pass<Call>& pass;
   int threads, block_panels;
-  std::size_t thread_bytes;
 };
+
+/// Scratch memory for each thread, and for each chain that is open at one time.
+class ScratchPool {
+ public:
+  template <class Call>
+  ScratchPool(const Setup<Call>& setup, i64 chains, int most_keys, Arena& arena)
+      : thread_bytes_(setup.pass.thread_bytes(setup.problem, setup.block_panels)),
+        unit_bytes_(setup.pass.unit_bytes(setup.problem, most_keys)),
+        of_threads_(arena.take<std::byte>(thread_bytes_ * setup.threads)),
+        of_slots_(arena.take<std::byte>(unit_bytes_ * std::min<i64>(chains, setup.threads))) {}
+
+  Scratch lend(const Task& task) const {
+    return {Arena(of_threads_ + task.thread * thread_bytes_),
+            Arena(of_slots_ + task.slot * unit_bytes_)};
+  }
+
+ private:
+  std::size_t thread_bytes_, unit_bytes_;
+  std::byte *of_threads_, *of_slots_;
+};
+
+std::size_t forward_workspace(const Setup<ForwardCall>& setup) {
+  Arena arena;
+  const ScratchPool pool(setup, setup.threads, 0, arena);
+  return arena.used();
+}
 
 void zero_rows(const TensorView& tensor, const std::vector<Span>& spans) {
   if (tensor.elements() == 0) return;
@@ -87,9 +113,9 @@ Sharing find_sharing(const AttentionProblem& problem, const AttentionGradients& 
           .across_heads = d_bias && d_bias.shape[1] == 1};
 }
 
-Setup set_up_backward(const AttentionProblem& problem, const AttentionGradients& gradients,
-                      const Context& context) {
-  Setup setup(problem, context, &AttentionKernels::backward_bytes);
+Setup<BackwardCall> set_up_backward(const AttentionProblem& problem,
+                                    const AttentionGradients& gradients, const Context& context) {
+  Setup setup(problem, context, &AttentionKernels::backward);
   // Tiles of keys share this gradient, so their order must not vary with the size of blocks.
   if (gradients.bias && gradients.bias.shape[3] == 1) setup.block_panels = 1;
   return setup;
@@ -97,23 +123,20 @@ Setup set_up_backward(const AttentionProblem& problem, const AttentionGradients&
 
 /// The backward pass's workspace.
 struct BackwardMemory {
-  BackwardMemory(const AttentionProblem& problem, const AttentionGradients& gradients,
-                 const Setup& setup, int most_keys, Arena arena)
-      : unit_bytes(setup.kernels.unit_bytes(problem, most_keys)),
-        d_k(problem.may_share_keys() ? gradients.k : TensorView{}, arena),
-        d_v(problem.may_share_keys() ? gradients.v : TensorView{}, arena),
+  BackwardMemory(const Setup<BackwardCall>& setup, const AttentionGradients& gradients,
+                 int most_keys, Arena arena)
+      : scratch(setup, count_chains(setup.problem.parts, find_sharing(setup.problem, gradients)),
+                most_keys, arena),
+        d_k(setup.problem.may_share_keys() ? gradients.k : TensorView{}, arena),
+        d_v(setup.problem.may_share_keys() ? gradients.v : TensorView{}, arena),
         d_bias(gradients.bias, arena) {
-    const i64 chains = count_chains(problem.parts, find_sharing(problem, gradients));
-    const auto& shape = problem.q.shape;
-    of_threads = arena.take<std::byte>(setup.thread_bytes * setup.threads);
-    of_slots = arena.take<std::byte>(unit_bytes * std::min<i64>(chains, setup.threads));
+    const auto& shape = gradients.q.shape;
     if (gradients.sinks) sink_terms = arena.take<float>(shape[0] * shape[1] * shape[2]);
     bytes = arena.used();
   }
 
-  std::size_t unit_bytes;
+  ScratchPool scratch;
   FloatSums d_k, d_v, d_bias;
-  std::byte *of_threads, *of_slots;
   float* sink_terms = nullptr;
   std::size_t bytes;
 };
@@ -134,16 +157,16 @@ void sum_sink_terms(const AttentionParts& parts, const float* terms, float* d_si
 
 void attention_forward(const AttentionProblem& problem, const AttentionResult& result,
                        const Context& context) {
-  const Setup setup(problem, context, &AttentionKernels::forward_bytes);
+  const Setup setup(problem, context, &AttentionKernels::forward);
   const Plan plan = plan_forward(problem.parts, setup.block_panels,
                                  most_direct_queries(problem, result), setup.threads);
-  const Workspace workspace(context, setup.thread_bytes * setup.threads);
-  auto* const of_threads = workspace.arena().take<std::byte>(setup.thread_bytes * setup.threads);
+  const Workspace workspace(context, forward_workspace(setup));
+  Arena arena = workspace.arena();
+  const ScratchPool scratch(setup, setup.threads, 0, arena);
 
   write_uncovered(problem, result);
   run_blocks(plan, setup.threads, [&](const Task& task) {
-    setup.kernels.forward({problem, result}, task.block,
-                          Arena(of_threads + task.thread * setup.thread_bytes));
+    setup.pass.run({problem, result}, task.block, scratch.lend(task), task.turn);
   });
 }
 
@@ -152,11 +175,9 @@ void attention_backward(const AttentionProblem& problem, const AttentionResult& 
   const Setup setup = set_up_backward(problem, gradients, context);
   const Plan plan =
       plan_backward(problem.parts, setup.block_panels, find_sharing(problem, gradients));
-  const auto lay_out = [&](Arena arena) {
-    return BackwardMemory(problem, gradients, setup, plan.most_keys, arena);
-  };
-  const Workspace workspace(context, lay_out(Arena()).bytes);
-  const BackwardMemory memory = lay_out(workspace.arena());
+  const Workspace workspace(context,
+                            BackwardMemory(setup, gradients, plan.most_keys, Arena()).bytes);
+  const BackwardMemory memory(setup, gradients, plan.most_keys, workspace.arena());
 
   AttentionGradients targets = gradients;
   targets.bias = memory.d_bias.view();
@@ -170,32 +191,31 @@ void attention_backward(const AttentionProblem& problem, const AttentionResult& 
   write_uncovered(problem, gradients);
   for (const FloatSums* sum : sums) sum->clear();
   run_blocks(plan, setup.threads, [&](const Task& task) {
-    const BackwardScratch scratch{Arena(memory.of_threads + task.thread * setup.thread_bytes),
-                                  Arena(memory.of_slots + task.slot * memory.unit_bytes)};
-    setup.kernels.backward(call, task.block, scratch, task.turn);
+    setup.pass.run(call, task.block, memory.scratch.lend(task), task.turn);
   });
   for (const FloatSums* sum : sums) sum->round_into_target();
-  if (gradients.sinks)
+  if (gradients.sinks) {
     sum_sink_terms(problem.parts, memory.sink_terms, gradients.sinks.as<float>());
+  }
 }
 
 Explanation explain_attention_forward(const AttentionProblem& problem,
                                       const AttentionResult& result, const Context& context) {
-  const Setup setup(problem, context, &AttentionKernels::forward_bytes);
+  const Setup setup(problem, context, &AttentionKernels::forward);
   const SpanTable& queries = problem.parts.queries;
   const int direct_queries = most_direct_queries(problem, result);
   std::vector<std::string> kernels;
   if (queries.rows > direct_queries || direct_queries == 0) {
-    kernels.push_back(setup.describe("attention_forward", problem));
+    kernels.push_back(setup.describe("attention_forward"));
   }
   if (direct_queries > 0 && (queries.rows <= direct_queries || !queries.dense())) {
-    kernels.push_back(concat("attention_forward_direct: keys and values read in place, for ",
+    kernels.push_back(concat("attention_forward_direct: keys and values read once, unpacked, for ",
                              "sequences of up to ", direct_queries, " queries"));
   }
   return {.backend = name_of(setup.set),
           .kernels = kernels,
           .copies = {},
-          .workspace_bytes = setup.thread_bytes * setup.threads};
+          .workspace_bytes = forward_workspace(setup)};
 }
 
 Explanation explain_attention_backward(const AttentionProblem& problem,
@@ -203,9 +223,9 @@ Explanation explain_attention_backward(const AttentionProblem& problem,
                                        const Context& context) {
   const Setup setup = set_up_backward(problem, gradients, context);
   // The call itself reads the lengths, and asks only for what the longest sequence needs.
-  const BackwardMemory memory(problem, gradients, setup, problem.parts.keys.rows, Arena());
+  const BackwardMemory memory(setup, gradients, problem.parts.keys.rows, Arena());
   return {.backend = name_of(setup.set),
-          .kernels = {setup.describe("attention_backward", problem)},
+          .kernels = {setup.describe("attention_backward")},
           .copies = {},
           .workspace_bytes = memory.bytes};
 }

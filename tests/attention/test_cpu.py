@@ -13,7 +13,7 @@ import torch
 import warploom as wl
 from harness.cases import DTYPES, Case
 from harness.devices import cpu_threads
-from harness.run import assert_right, both_passes, check_all, forward, placed
+from harness.run import assert_right, both_passes, check, check_all, forward, placed
 
 pytestmark = pytest.mark.only_on("cpu")
 
@@ -28,6 +28,8 @@ THREADED = {
     "bias_by_head": LONG.but(bias="1h11", sinks=True, grad_lse=True),
     "shared_pages": RAGGED.but(key_layout="paged", page_size=48),
     "few_queries": RAGGED.but(queries=(1, 2, 0, 1), heads=10, kv_heads=5, backward=False),
+    "split_keys": LONG.but(queries=70, keys=4200, sinks=True),
+    "split_cache": LONG.but(queries=1, keys=4200, heads=8, kv_heads=4, backward=False),
 }
 
 
@@ -56,10 +58,9 @@ def kernels_of(backend, case):
     return [kernel.split(":")[0] for kernel in explanation.kernels]
 
 
-def test_only_few_queries_without_a_backward_read_in_place(backend):
+def test_only_few_queries_without_a_backward_skip_packing(backend):
     assert kernels_of(backend, FEW) == ["attention_forward_direct"]
     assert kernels_of(backend, FEW.but(queries=5)) == ["attention_forward"]
-    assert kernels_of(backend, FEW.but(head_size=40)) == ["attention_forward"]
     assert kernels_of(backend, FEW.but(backward=True))[0] == "attention_forward"
 
 
@@ -88,6 +89,24 @@ def test_few_queries_with_every_part(backend):
         FEW_RAGGED.but(key_layout="gappy", query_layout="padded"),
     ]
     check_all(backend, cases)
+
+
+def test_split_keys_with_every_part(backend):
+    long = FEW.but(batch=1, keys=3200, head_size=24, heads=4, dtype=torch.float32)
+    parts = [
+        {"sinks": True, "alibi": "heads", "bias": "bhqk"},
+        {"left": 2200, "dropout": 0.3, "queries": 2},
+        {"pattern": "blocks", "queries": 64, "backward": True},
+        {"queries": 50, "value_size": 40, "dtype": torch.bfloat16, "sinks": True, "backward": True},
+    ]
+    check_all(backend, [long.but(**part) for part in parts])
+
+
+def test_splits_that_see_no_key(backend):
+    inputs = FEW.but(batch=1, keys=3200, head_size=16, bias="1h1k").inputs()
+    for head, hidden in enumerate([slice(0, 2048), slice(1024, 2048), slice(9, None), slice(None)]):
+        inputs.bias[0, head, 0, hidden] = -torch.inf
+    check(backend, inputs)
 
 
 def test_huge_logits_leave_no_error_in_the_gradients(backend):

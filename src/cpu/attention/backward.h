@@ -12,7 +12,7 @@ class Backward {
  public:
   using State = typename BackwardTiles<Format>::State;
 
-  Backward(const BackwardCall& call, const Block& block, BackwardScratch scratch, Turn& turn)
+  Backward(const BackwardCall& call, const Block& block, Scratch scratch, Turn& turn)
       : call_(call),
         problem_(call.problem),
         block_(block),

@@ -12,6 +12,8 @@ namespace warploom::cpu {
 
 constexpr int kPanelRows = 64;
 constexpr int kTileKeys = 128;
+/// A unit of no more panels cannot keep threads busy by itself, so it splits its keys.
+constexpr int kSplitPanels = 2;
 static_assert(kPatternBlock % kPanelRows == 0 && kPatternBlock % kTileKeys == 0);
 
 /// How a unit's rows are cut into panels. Panels count down from the last queries, which under a
@@ -56,8 +58,12 @@ struct Block {
   i64 first_panel = 0;
   int panels = 0;  ///< 0 if the unit has no query: its keys still need their gradients.
   bool ends_unit = false;
+  /// In the forward pass, the blocks of a chain may have the same panels and split the keys.
+  Interval keys{0, kMaxRows};
 
   WARPLOOM_INLINE bool starts_unit() const { return first_panel == 0; }
+  WARPLOOM_INLINE bool first_split() const { return keys.begin == 0; }
+  WARPLOOM_INLINE bool last_split() const { return keys.end == kMaxRows; }
 };
 
 }  // namespace warploom::cpu

@@ -1,12 +1,14 @@
 #pragma once
 
+#include "cpu/attention/patch.h"
 #include "cpu/attention/unit.h"
+#include "cpu/simd/codes.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
 /// The two products of the forward pass for a few rows to each kv head, where memory is the limit.
-/// Keys and values are read once, where they lie, with a head's columns along the lanes. A panel
-/// may span several kv heads, so that a cache whose heads lie side by side is read in order.
+/// Keys and values are read once, a patch at a time, and never packed. A panel may span several kv
+/// heads, so that a cache whose heads lie side by side is read in order.
 class DirectProducts {
  public:
   using Format = Float32Format;
@@ -16,11 +18,12 @@ class DirectProducts {
     Tile q, out;
   };
 
-  DirectProducts(const AttentionProblem& problem, Arena& /*arena*/) : problem_(problem) {}
+  DirectProducts(const AttentionProblem& problem, Arena& arena)
+      : problem_(problem), stage_(take_stage(problem, kPatchKeys, arena)) {}
 
   Held take(Arena& arena) const {
-    return {Tile::take(arena, kPanelRows, problem_.head_size()),
-            Tile::take(arena, kPanelRows, problem_.value_size())};
+    return {Tile::take(arena, kPanelRows, round_up(problem_.head_size(), kLanes)),
+            Tile::take(arena, kPanelRows, round_up(problem_.value_size(), kLanes))};
   }
 
   /// Patches do their own prefetching.
@@ -38,134 +41,90 @@ class DirectProducts {
     const int last_vector = (panel.rows - 1) / kLanes * kLanes;
     for (int key = 0; key < keys.size(); ++key) scores.set(key, last_vector, Floats{});
     const float scale = problem_.parts.scale;
-    sweep(problem_.k, panel, keys, [&]<class Element, int kRows>(Patch<Element, kRows> patch) {
-      for (int key = 0; key < patch.keys; key += kLanes / kRows) {
-        patch.dot(scores, held.q, key, scale);
-      }
-    });
+    sweep({problem_.k, problem_.cache_scales.k}, panel, keys,
+          [=](const auto patch) { patch.score(scores, held.q, scale); });
   }
 
   void accumulate(Held held, Tile weights, const Panel& panel, Interval keys,
                   const float* shrink) const {
-    const int width = problem_.value_size();
     for (int row = 0; row < panel.rows; ++row) {
-      for (int column = 0; column < width; column += kLanes) {
+      for (int column = 0; column < held.out.stride; column += kLanes) {
         held.out.set(row, column, held.out.get(row, column) * shrink[row]);
       }
     }
-    sweep(problem_.v, panel, keys, [&]<class Element, int kRows>(Patch<Element, kRows> patch) {
-      int column = 0;
-      for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
-        patch.template weigh<kVectors>(held.out, weights, column);
-      }
-      for (; column < width; column += kLanes) patch.template weigh<1>(held.out, weights, column);
-    });
+    sweep({problem_.v, problem_.cache_scales.v}, panel, keys,
+          [=](const auto patch) { patch.accumulate(held.out, weights); });
   }
 
   static Tile finish(Held held, int /*rows*/) { return held.out; }
 
  private:
-  static constexpr int kPatchKeys = 16, kVectors = kLanes == 16 ? 4 : 2;
   static_assert(kTileKeys + kPatchKeys <= Rows::kCapacity && kTileKeys % kPatchKeys == 0);
 
-  struct Place {
-    std::byte* const* starts;  ///< Of its keys, at the unit's first kv head.
-    i64 head_offset;
-    int first_row, first_key, keys, width;
-  };
-
-  /// kRows adjacent rows of a panel, and up to kPatchKeys keys of the kv head that they share.
-  template <class Element, int kRows>
-  struct Patch : Place {
-    /// Also fetches the same place in the next patch, which spreads the requests among the
-    /// arithmetic.
-    WARPLOOM_INLINE Floats read(int key, i64 column) const {
-      using Stored = typename Element::Stored;
-      const i64 offset = head_offset + column;
-      prefetch(reinterpret_cast<const Stored*>(starts[key + kPatchKeys]) + offset);
-      return Element::read(reinterpret_cast<const Stored*>(starts[key]) + offset);
-    }
-
-    /// The scores of as many keys, from `first` on, as make one vector.
-    WARPLOOM_INLINE void dot(Tile scores, Tile q, int first, float scale) const {
-      constexpr int kKeys = kLanes / kRows;
-      Square sums = {};
-      for (int column = 0; column < width; column += kLanes) {
-        WARPLOOM_UNROLL
-        for (int key = 0; key < kKeys; ++key) {
-          const Floats k = read(first + key, column);
-          WARPLOOM_UNROLL
-          for (int row = 0; row < kRows; ++row) {
-            Floats& sum = sums[key * kRows + row];
-            sum = multiply_add(q.get(first_row + row, column), k, sum);
-          }
-        }
-      }
-      float totals[kKeys][kRows];
-      store(&totals[0][0], row_sums(sums) * scale);
-      WARPLOOM_UNROLL
-      for (int key = 0; key < kKeys; ++key) {
-        std::memcpy(scores.at(first_key + first + key, first_row), totals[key], sizeof totals[key]);
-      }
-    }
-
-    /// Adds the weighted values to kCount vectors of each row.
-    template <int kCount>
-    WARPLOOM_INLINE void weigh(Tile out, Tile weights, int column) const {
-      Floats sums[kCount][kRows] = {};
-      for (int key = 0; key < keys; ++key) {
-        const float* weight = weights.at(first_key + key, first_row);
-        WARPLOOM_UNROLL
-        for (int i = 0; i < kCount; ++i) {
-          const Floats v = read(key, column + i * kLanes);
-          WARPLOOM_UNROLL
-          for (int row = 0; row < kRows; ++row) {
-            sums[i][row] = multiply_add(splat(weight[row]), v, sums[i][row]);
-          }
-        }
-      }
-      WARPLOOM_UNROLL
-      for (int i = 0; i < kCount * kRows; ++i) {
-        float* target = out.at(first_row + i % kRows, column + i / kRows * kLanes);
-        store(target, load(target) + sums[i / kRows][i % kRows]);
-      }
-    }
-  };
-
-  /// Covers a panel and a tile of keys with patches.
+  /// Covers a panel and a tile of keys with patches. Rows that are not whole vectors of floats go
+  /// through the stage.
   template <class Visit>
-  [[gnu::noinline]] void sweep(const TensorView& cache, const Panel& panel, Interval keys,
+  [[gnu::noinline]] void sweep(Cache cache, const Panel& panel, Interval keys,
                                const Visit& visit) const {
-    // Patches look past the tile's end, where the sequence's last key stands in for missing ones.
-    const int listed = round_up(keys.size(), kPatchKeys) + kPatchKeys;
-    Rows rows =
-        unit_->key_rows(cache, {keys.begin, lesser(keys.begin + listed, unit_->keys.length)});
-    for (int key = rows.count; key < listed; ++key) rows.starts[key] = rows.starts[key - 1];
+    const Rows rows = list_ahead(cache.elements, keys);
+    const Rows scales = list_ahead(cache.scales, cache.scales ? keys : Interval{});
+    const int width = round_up(static_cast<int>(elements_in_row(cache.elements)), kLanes);
+    const bool in_place = !cache.scales && rows.step == 1 && rows.width == width;
+    std::byte* staged[2 * kPatchKeys];
+    for (int i = 0; i < 2 * kPatchKeys; ++i) {
+      staged[i] = reinterpret_cast<std::byte*>(stage_.at(i % kPatchKeys));
+    }
 
     const int head_rows = unit_->queries.length * unit_->grid.fold();
-    visit_element(cache.dtype, [&]<class Element>(Element) {
+    visit_element(in_place ? rows.dtype : DType::kFloat32, [&]<class Element>(Element) {
       for (int key = 0; key < keys.size(); key += kPatchKeys) {
         const int count = lesser(keys.size() - key, kPatchKeys);
-        for (int kv_head = 0; kv_head * head_rows < panel.rows; ++kv_head) {
-          const Place place{
-              rows.starts + key, kv_head * cache.strides[2], kv_head * head_rows, key, count,
-              rows.width};
-          cover<Element, 4>(place, head_rows, visit);
+        for (int head = 0; head * head_rows < panel.rows; ++head) {
+          const i64 offset = head * cache.elements.strides[2];
+          PatchPlace place{rows.starts + key, offset, width, key, count, head * head_rows};
+          if (!in_place) {
+            const Rows patch = take_patch(rows, key, offset);
+            if (cache.scales) {
+              dequantize<Float32>(stage_, patch,
+                                  take_patch(scales, key, head * cache.scales.strides[2]));
+            } else {
+              pack_along<Float32Format>(stage_, patch);
+            }
+            place.starts = staged;
+            place.offset = 0;
+          }
+          cover_with_patches<Element>(place, head_rows, visit);
         }
       }
     });
   }
 
-  /// Covers `rows` rows, from `place` on, with ever smaller patches.
-  template <class Element, int kRows, class Visit>
-  static WARPLOOM_INLINE void cover(Place place, int rows, const Visit& visit) {
-    for (; rows >= kRows; rows -= kRows, place.first_row += kRows) {
-      visit(Patch<Element, kRows>{place});
+  /// Lists whole patches, and one more. The sequence's last key stands in for those beyond it.
+  Rows list_ahead(const TensorView& tensor, Interval keys) const {
+    const int listed = keys.size() > 0 ? round_up(keys.size(), kPatchKeys) + kPatchKeys : 0;
+    Rows rows =
+        unit_->key_rows(tensor, {keys.begin, lesser(keys.begin + listed, unit_->keys.length)});
+    for (int key = rows.count; key < listed; ++key) rows.starts[key] = rows.starts[key - 1];
+    return rows;
+  }
+
+  /// One patch of the list, `offset` elements on. Prefetches the next.
+  static Rows take_patch(const Rows& list, int first, i64 offset) {
+    const i64 size = size_of(list.dtype);
+    Rows patch;
+    patch.dtype = list.dtype;
+    patch.count = kPatchKeys;
+    patch.width = list.width;
+    patch.step = list.step;
+    for (int key = 0; key < kPatchKeys; ++key) {
+      patch.starts[key] = list.starts[first + key] + offset * size;
+      prefetch(list.starts[first + kPatchKeys + key] + offset * size, list.width * size);
     }
-    if constexpr (kRows > 1) cover<Element, kRows / 2>(place, rows, visit);
+    return patch;
   }
 
   const AttentionProblem& problem_;
+  const Tile stage_;
   const Unit* unit_ = nullptr;
 };
 

@@ -32,27 +32,48 @@ struct ForwardTiles {
   State* states;
 };
 
+/// What the blocks that split a unit's keys have summed so far.
+struct SplitSums {
+  SplitSums(const AttentionProblem& problem, int panels, Arena& arena)
+      : softmaxes(arena.take<OnlineSoftmax>(panels)),
+        out(Tile::take(arena, panels * kPanelRows, round_up(problem.value_size(), kLanes))) {}
+
+  OnlineSoftmax* softmaxes;
+  Tile out;  ///< [row][column], panel after panel.
+};
+
 /// The forward pass of one block.
 template <class Products>
 class Forward {
  public:
   using State = typename ForwardTiles<Products>::State;
 
-  Forward(const ForwardCall& call, const Block& block, Arena scratch)
+  Forward(const ForwardCall& call, const Block& block, Scratch scratch, Turn& turn)
       : result_(call.result),
         block_(block),
         unit_(call.problem, block),
-        tiles_(call.problem, block.panels, scratch) {}
+        tiles_(call.problem, block.panels, scratch.of_thread),
+        sums_(call.problem, kSplitPanels, scratch.of_unit),
+        turn_(turn) {}
 
   void run() {
     for (int i = 0; i < block_.panels; ++i) {
       State& state = tiles_.states[i];
       unit_.describe(state.panel, block_.first_panel + i);
-      state.softmax.start(state.panel, unit_.parts.sinks);
+      state.softmax.start(state.panel, block_.first_split() ? unit_.parts.sinks : nullptr);
       tiles_.products.start(state.held, unit_.query_rows(unit_.problem.q, state.panel));
     }
     walk(*this, unit_, tiles_.states, block_.panels, tiles_.products.prefetcher());
-    for (int i = 0; i < block_.panels; ++i) write(tiles_.states[i]);
+    for (int i = 0; i < block_.panels; ++i) {
+      State& state = tiles_.states[i];
+      const Tile out = tiles_.products.finish(state.held, state.panel.rows);
+      if (!block_.first_split()) take_over(i, state, out);
+      if (block_.last_split()) {
+        write(state, out);
+      } else {
+        hand_on(i, state, out);
+      }
+    }
   }
 
   void enter(Interval keys) { tiles_.products.enter(unit_, keys); }
@@ -71,10 +92,33 @@ class Forward {
   void leave() const {}
 
  private:
-  void write(const State& state) const {
+  /// Adds what the splits before this one have summed.
+  void take_over(int index, State& state, Tile out) const {
+    turn_.await_end();
+    OnlineSoftmax& earlier = sums_.softmaxes[index];
+    state.softmax.merge(earlier, state.panel);
+    const Tile earlier_out = sums_.out.from_row(index * kPanelRows);
+    for (int row = 0; row < state.panel.rows; ++row) {
+      for (int column = 0; column < earlier_out.stride; column += kLanes) {
+        out.set(row, column,
+                out.get(row, column) * state.softmax.corrections()[row] +
+                    earlier_out.get(row, column) * earlier.corrections()[row]);
+      }
+    }
+  }
+
+  void hand_on(int index, const State& state, Tile out) const {
+    sums_.softmaxes[index] = state.softmax;
+    for (int row = 0; row < state.panel.rows; ++row) {
+      std::memcpy(sums_.out.at(index * kPanelRows + row), out.at(row),
+                  sums_.out.stride * sizeof(float));
+    }
+  }
+
+  void write(const State& state, Tile out) const {
     const Panel& panel = state.panel;
     const OnlineSoftmax::Totals totals = state.softmax.finish(panel);
-    unpack(unit_.query_rows(result_.out, panel), tiles_.products.finish(state.held, panel.rows),
+    unpack(unit_.query_rows(result_.out, panel), out,
            [&](int row) { return totals.inverse_sum[row]; });
     const auto scatter = [&](const TensorView& target, const float* values) {
       if (!target) return;
@@ -90,6 +134,8 @@ class Forward {
   const Block& block_;
   const Unit unit_;
   ForwardTiles<Products> tiles_;
+  const SplitSums sums_;
+  Turn& turn_;
 };
 
 }  // namespace warploom::cpu::WARPLOOM_ISA

@@ -32,10 +32,14 @@ std::size_t forward_bytes(const AttentionProblem& problem, int panels) {
   });
 }
 
-void forward(const ForwardCall& call, const Block& block, Arena scratch) {
-  if (block.direct) return Forward<DirectProducts>(call, block, scratch).run();
+std::size_t split_bytes(const AttentionProblem& problem, int /*keys*/) {
+  return measure<SplitSums>(problem, kSplitPanels);
+}
+
+void forward(const ForwardCall& call, const Block& block, Scratch scratch, Turn& turn) {
+  if (block.direct) return Forward<DirectProducts>(call, block, scratch, turn).run();
   visit_format(call.problem, [&]<class Format>(Format) {
-    Forward<PackedProducts<Format>>(call, block, scratch).run();
+    Forward<PackedProducts<Format>>(call, block, scratch, turn).run();
   });
 }
 
@@ -45,16 +49,14 @@ std::size_t backward_bytes(const AttentionProblem& problem, int panels) {
   });
 }
 
-void backward(const BackwardCall& call, const Block& block, BackwardScratch scratch, Turn& turn) {
+void backward(const BackwardCall& call, const Block& block, Scratch scratch, Turn& turn) {
   visit_format(call.problem,
                [&]<class Format>(Format) { Backward<Format>(call, block, scratch, turn).run(); });
 }
 
-constexpr AttentionKernels kKernels{.forward_bytes = forward_bytes,
-                                    .forward = forward,
-                                    .backward_bytes = backward_bytes,
-                                    .unit_bytes = measure<KeySums>,
-                                    .backward = backward};
+constexpr AttentionKernels kKernels{
+    .forward = {.thread_bytes = forward_bytes, .unit_bytes = split_bytes, .run = forward},
+    .backward = {.thread_bytes = backward_bytes, .unit_bytes = measure<KeySums>, .run = backward}};
 
 }  // namespace
 }  // namespace WARPLOOM_ISA

@@ -21,21 +21,23 @@ struct BackwardCall {
   float* sink_terms;
 };
 
-/// What a backward block borrows.
-struct BackwardScratch {
+/// What a block borrows.
+struct Scratch {
   Arena of_thread;
-  Arena of_unit;  ///< The sums for the keys' gradients, common to a unit's blocks.
+  Arena of_unit;  ///< Sums that the blocks of a chain add to in turn.
 };
 
-/// The kernels of one instruction set. Each runs one block.
-struct AttentionKernels {
-  std::size_t (*forward_bytes)(const AttentionProblem& problem, int panels);
-  void (*forward)(const ForwardCall& call, const Block& block, Arena scratch);
-
-  std::size_t (*backward_bytes)(const AttentionProblem& problem, int panels);
+/// One direction of attention, for one instruction set.
+template <class Call>
+struct Pass {
+  std::size_t (*thread_bytes)(const AttentionProblem& problem, int panels);
   std::size_t (*unit_bytes)(const AttentionProblem& problem, int keys);
-  void (*backward)(const BackwardCall& call, const Block& block, BackwardScratch scratch,
-                   Turn& turn);
+  void (*run)(const Call& call, const Block& block, Scratch scratch, Turn& turn);
+};
+
+struct AttentionKernels {
+  Pass<ForwardCall> forward;
+  Pass<BackwardCall> backward;
 };
 
 }  // namespace warploom::cpu

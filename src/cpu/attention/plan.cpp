@@ -14,8 +14,8 @@ constexpr i64 kFewestPanels = 4, kMostPanels = 16;
 constexpr int kBlocksPerThread = 8;
 /// Up to this many rows to a kv head, packing its keys costs more than it saves.
 constexpr int kMostDirectRows = 16;
-/// Direct blocks read whole vectors of the widest kind.
-constexpr int kDirectColumns = 16;
+/// Fixed, so that sums do not vary with the number of threads.
+constexpr int kSplitKeys = 8 * kTileKeys;
 
 /// The pairs that the band would show if every query were like the middle one.
 i64 estimate_cost(const AttentionParts& parts, int sequence) {
@@ -46,6 +46,28 @@ void add_unit(Plan& plan, const AttentionParts& parts, Block unit, int block_pan
   plan.most_keys = std::max(plan.most_keys, parts.keys[unit.sequence].length);
 }
 
+/// Gives each run of panels a chain, whose blocks are the `splits` of its keys.
+void add_split_unit(Plan& plan, const AttentionParts& parts, Block unit, int block_panels,
+                    Interval splits) {
+  Plan whole;
+  add_unit(whole, parts, unit, block_panels);
+  for (Block block : whole.blocks) {
+    for (int split = splits.begin; split < splits.end; ++split) {
+      block.keys = {split == splits.begin ? 0 : split * kSplitKeys,
+                    split + 1 == splits.end ? kMaxRows : (split + 1) * kSplitKeys};
+      plan.blocks.push_back(block);
+    }
+    plan.chain_ends.push_back(plan.blocks.size());
+  }
+}
+
+/// The runs of kSplitKeys keys that a sequence's queries see. The last one takes the remainder.
+Interval find_splits(const AttentionParts& parts, int sequence) {
+  const Visibility band{parts.band, parts.queries[sequence].length, parts.keys[sequence].length};
+  const Interval seen = band.met_by_any(Side::kQueries, {0, band.queries});
+  return {seen.begin / kSplitKeys, seen.end / kSplitKeys};
+}
+
 }  // namespace
 
 i64 count_chains(const AttentionParts& parts, Sharing sharing) {
@@ -66,10 +88,6 @@ int panels_per_block(const AttentionProblem& problem, std::size_t panel_bytes, i
 int most_direct_queries(const AttentionProblem& problem, const AttentionResult& result) {
   // A residual announces a backward pass, which must find the same scores, bit for bit.
   if (result.lse_residual || problem.parts.heads == 0) return 0;
-  for (const TensorView* cache : {&problem.k, &problem.v}) {
-    const i64 width = cache->shape[3];
-    if (cache->strides[3] != 1 || width == 0 || width % kDirectColumns != 0) return 0;
-  }
   return kMostDirectRows / problem.parts.heads_per_kv();
 }
 
@@ -79,15 +97,23 @@ Plan plan_forward(const AttentionParts& parts, int block_panels, int direct_quer
     const int queries = parts.queries[sequence].length;
     if (queries == 0 || parts.heads == 0) continue;
     const bool direct = queries <= direct_queries;
+    const bool few_panels = direct || PanelGrid(parts, queries).panels() <= kSplitPanels;
+    const Interval splits = few_panels ? find_splits(parts, sequence) : Interval{};
     int span = 1;
     if (direct && PanelGrid::may_mix_heads(parts)) {
+      // As many kv heads as a panel holds, unless that leaves threads idle.
+      const i64 blocks = static_cast<i64>(parts.sequences) * std::max(splits.size(), 1);
       span = std::min(kPanelRows / (queries * parts.heads_per_kv()),
-                      ceil_div(parts.kv_heads, ceil_div(threads, parts.sequences)));
+                      ceil_div(parts.kv_heads, static_cast<int>(ceil_div(i64{threads}, blocks))));
     }
     for (int kv_head = 0; kv_head < parts.kv_heads; kv_head += span) {
-      add_unit(plan, parts, {sequence, kv_head, direct, std::min(span, parts.kv_heads - kv_head)},
-               direct ? 1 : block_panels);
-      plan.chain_ends.push_back(plan.blocks.size());
+      const Block unit{sequence, kv_head, direct, std::min(span, parts.kv_heads - kv_head)};
+      if (splits.size() > 1) {
+        add_split_unit(plan, parts, unit, direct ? 1 : block_panels, splits);
+      } else {
+        add_unit(plan, parts, unit, direct ? 1 : block_panels);
+        plan.chain_ends.push_back(plan.blocks.size());
+      }
     }
   }
   return plan;

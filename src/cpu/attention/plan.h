@@ -27,6 +27,7 @@ int panels_per_block(const AttentionProblem& problem, std::size_t panel_bytes, i
 /// The most queries that a sequence may have for direct blocks to serve it, which may be 0.
 int most_direct_queries(const AttentionProblem& problem, const AttentionResult& result);
 
+/// A unit with few panels and many keys is split along the keys.
 Plan plan_forward(const AttentionParts& parts, int block_panels, int direct_queries, int threads);
 Plan plan_backward(const AttentionParts& parts, int block_panels, Sharing sharing);
 

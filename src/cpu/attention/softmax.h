@@ -21,9 +21,8 @@ class alignas(kCacheLine) OnlineSoftmax {
   template <class Format>
   [[gnu::noinline]] void update(Tile scores, const Panel& panel, int keys, Tile dropout) {
     for_each_vector(panel, [&](int row) {
-      const Floats old_peak = load(peak_ + row);
-      const Floats peak = column_maximum(scores, row, keys, old_peak);
-      const Floats shift = peak == -kInfinity ? Floats{} : peak;
+      const Floats peak = column_maximum(scores, row, keys, load(peak_ + row));
+      const Floats shift = shift_for(peak);
 
       Floats sum{};
       const auto weigh = [&](int key) __attribute__((always_inline)) {
@@ -42,10 +41,16 @@ class alignas(kCacheLine) OnlineSoftmax {
           scores.set(keys / 2, row, Format::join_down({weigh(keys - 1), Floats{}}));
       }
 
-      const Floats correction = exp(old_peak - shift);
-      store(corrections_ + row, correction);
-      store(sum_ + row, multiply_add(load(sum_ + row), correction, sum));
-      store(peak_ + row, peak);
+      store(sum_ + row, raise(row, peak) + sum);
+    });
+  }
+
+  /// Takes in the softmax of other keys. Afterwards both have their `corrections()`.
+  void merge(OnlineSoftmax& other, const Panel& panel) {
+    for_each_vector(panel, [&](int row) {
+      const Floats peak = maximum(load(peak_ + row), load(other.peak_ + row));
+      const Floats sum = raise(row, peak) + other.raise(row, peak);
+      store(sum_ + row, sum);
     });
   }
 
@@ -69,6 +74,19 @@ class alignas(kCacheLine) OnlineSoftmax {
   }
 
  private:
+  /// Never forms infinity minus infinity for a row that has seen no key yet.
+  static WARPLOOM_INLINE Floats shift_for(Floats peak) {
+    return peak == -kInfinity ? Floats{} : peak;
+  }
+
+  /// Moves a vector of rows to a new peak, and returns what their sums are worth there.
+  WARPLOOM_INLINE Floats raise(int row, Floats peak) {
+    const Floats correction = exp(load(peak_ + row) - shift_for(peak));
+    store(corrections_ + row, correction);
+    store(peak_ + row, peak);
+    return load(sum_ + row) * correction;
+  }
+
   /// Passes over a NaN, which reaches the sum through its weight.
   static WARPLOOM_INLINE Floats column_maximum(Tile scores, int row, int keys, Floats start) {
     constexpr int kChains = 4;

@@ -28,6 +28,17 @@ inline Tile take_panel_tile(Arena& arena, int height) {
   return Tile::take(arena, height, kPanelRows);
 }
 
+/// k or v, with its scales if it is quantised.
+struct Cache {
+  const TensorView &elements, &scales;
+};
+
+/// Room for keys or values that have to be widened before use, and for what dequantize() spills.
+inline Tile take_stage(const AttentionProblem& problem, int keys, Arena& arena) {
+  const int width = greater(problem.head_size(), problem.value_size());
+  return Tile::take(arena, keys, Tile::stride_for(width + kLanes));
+}
+
 /// Calls `visit` with the first row of each of the panel's vectors.
 template <class Visit>
 WARPLOOM_INLINE void for_each_vector(const Panel& panel, const Visit& visit) {
@@ -44,6 +55,7 @@ class Unit {
         kv_head(block.kv_head),
         queries(parts.queries[sequence]),
         keys(parts.keys[sequence]),
+        share(block.keys),
         band{parts.band, queries.length, keys.length},
         grid(parts, queries.length, block.kv_heads) {}
 
@@ -115,6 +127,7 @@ class Unit {
   const AttentionParts& parts;
   const int sequence, kv_head;
   const Span queries, keys;
+  const Interval share;  ///< The whole tiles of keys that the block is to visit.
   const Visibility band;
   const PanelGrid grid;
 

@@ -63,6 +63,7 @@ void walk(Pass& pass, const Unit& unit, State* states, int panels, Prefetcher* p
     if (part.size() > 0) hull = {lesser(hull.begin, part.begin), greater(hull.end, part.end)};
   };
   for (int i = 0; i < panels; ++i) widen(reach, states[i].panel.reach);
+  reach = {greater(reach.begin, unit.share.begin), lesser(reach.end, unit.share.end)};
 
   for (int first = reach.begin / kTileKeys * kTileKeys; first < reach.end; first += kTileKeys) {
     Interval seen{reach.end, 0};

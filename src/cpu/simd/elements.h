@@ -7,18 +7,34 @@
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
-WARPLOOM_INLINE Words load_widened(const u16* source) {
+// GCC 12 turns a plain conversion into several instructions where one would do.
+
+WARPLOOM_INLINE Words zero_extend(Halves halves) {
 #if WARPLOOM_VECTOR_BYTES == 64
-  return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(source)));
+  return as<Words>(_mm512_cvtepu16_epi32(as<__m256i>(halves)));
 #elif WARPLOOM_VECTOR_BYTES == 32
-  return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(source)));
+  return as<Words>(_mm256_cvtepu16_epi32(as<__m128i>(halves)));
 #else
-  return to<Words>(load<Halves>(source));
+  return to<Words>(halves);
+#endif
+}
+
+WARPLOOM_INLINE Words load_widened(const u16* source) { return zero_extend(load<Halves>(source)); }
+
+WARPLOOM_INLINE Ints load_signed(const u8* source) {
+#if WARPLOOM_VECTOR_BYTES == 64
+  return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(source)));
+#elif WARPLOOM_VECTOR_BYTES == 32
+  return as<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+#else
+  using Bytes = signed char __attribute__((vector_size(kLanes)));
+  return to<Ints>(load<Bytes>(source));
 #endif
 }
 
 struct Float32 {
   using Stored = float;
+  static constexpr DType kDType = DType::kFloat32;
 
   static WARPLOOM_INLINE Floats read(const float* source) { return load(source); }
   static WARPLOOM_INLINE void write(float* target, Floats values) { store(target, values); }
@@ -26,6 +42,7 @@ struct Float32 {
 
 struct BFloat16 {
   using Stored = u16;
+  static constexpr DType kDType = DType::kBFloat16;
 
   static WARPLOOM_INLINE Floats read(const u16* source) {
     return as<Floats>(load_widened(source) << 16);
@@ -43,17 +60,20 @@ struct BFloat16 {
 
 struct Float16 {
   using Stored = u16;
+  static constexpr DType kDType = DType::kFloat16;
+
+  static WARPLOOM_INLINE Floats read(const u16* source) { return widen(load<Halves>(source)); }
 
 #if WARPLOOM_VECTOR_BYTES == 64
-  static WARPLOOM_INLINE Floats read(const u16* source) {
-    return _mm512_cvtph_ps(load<__m256i>(source));
+  static WARPLOOM_INLINE Floats widen(Halves halves) {
+    return _mm512_cvtph_ps(as<__m256i>(halves));
   }
   static WARPLOOM_INLINE void write(u16* target, Floats values) {
     store(target, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 #elif WARPLOOM_VECTOR_BYTES == 32
-  static WARPLOOM_INLINE Floats read(const u16* source) {
-    return _mm256_cvtph_ps(load<__m128i>(source));
+  static WARPLOOM_INLINE Floats widen(Halves halves) {
+    return _mm256_cvtph_ps(as<__m128i>(halves));
   }
   static WARPLOOM_INLINE void write(u16* target, Floats values) {
     store(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
@@ -61,8 +81,8 @@ struct Float16 {
 #else
   static constexpr u32 kRebias = (127 - 15) << 23, kInfinite = 0x7c00, kNormal = 0x400;
 
-  static WARPLOOM_INLINE Floats read(const u16* source) {
-    const Words bits = load_widened(source), size = bits & 0x7fff;
+  static WARPLOOM_INLINE Floats widen(Halves halves) {
+    const Words bits = zero_extend(halves), size = bits & 0x7fff;
     const Words normal = (size << 13) + kRebias;
     const auto subnormal = as<Words>(to<Floats>(as<Ints>(size)) * 0x1p-24F);
     const Words wide = size < kNormal ? subnormal : size < kInfinite ? normal : normal + kRebias;
@@ -86,13 +106,7 @@ struct Bool {
   using Stored = u8;
 
   static WARPLOOM_INLINE Floats read(const u8* source) {
-#if WARPLOOM_VECTOR_BYTES == 64
-    const auto flags = as<Ints>(_mm512_cvtepu8_epi32(load<__m128i>(source)));
-#else
-    using Bytes = u8 __attribute__((vector_size(kLanes)));
-    const auto flags = to<Ints>(to<Halves>(load<Bytes>(source)));
-#endif
-    return flags != 0 ? splat(1) : splat(0);
+    return load_signed(source) != 0 ? splat(1) : splat(0);
   }
 };
 

@@ -11,6 +11,10 @@ WARPLOOM_INLINE void prefetch(const void* line) {
   __builtin_prefetch(line, /*rw=*/0, /*locality=*/2);
 }
 
+WARPLOOM_INLINE void prefetch(const std::byte* start, i64 bytes) {
+  for (i64 byte = 0; byte < bytes; byte += kCacheLine) prefetch(start + byte);
+}
+
 /// Fetches rows, a few at a time, while products run. A head's rows lie
 /// far apart, so the hardware does not see them coming.
 class Prefetcher {
@@ -28,7 +32,7 @@ class Prefetcher {
   WARPLOOM_INLINE void step() {
     for (int fetched = 0; fetched < kStepBytes && next_ != end_;) {
       const Row row = queue_[next_++ % kCapacity];
-      for (int byte = 0; byte < row.bytes; byte += kCacheLine) prefetch(row.start + byte);
+      prefetch(row.start, row.bytes);
       fetched += row.bytes;
     }
   }

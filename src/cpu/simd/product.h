@@ -11,6 +11,7 @@ namespace warploom::cpu::WARPLOOM_ISA {
 // along the axis that is summed. Sums are float32 in every format.
 
 struct Float32Format {
+  using Element = Float32;
   static constexpr int kDepth = 1;
   static constexpr Precision kPrecision = Precision::kFloat32;
 
@@ -25,6 +26,7 @@ struct Float32Format {
 
 #ifdef WARPLOOM_FOR_AVX512_BF16
 struct BFloat16Format {
+  using Element = BFloat16;
   static constexpr int kDepth = 2;
   static constexpr Precision kPrecision = Precision::kHalf;
 

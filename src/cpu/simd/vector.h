@@ -78,6 +78,11 @@ WARPLOOM_INLINE void store(T* target, Vector values) {
 
 WARPLOOM_INLINE Floats splat(float value) { return value - Floats{}; }
 
+WARPLOOM_INLINE Words lane_indices() {
+  return []<u32... kLane>(std::integer_sequence<u32, kLane...>) { return Words{kLane...}; }
+  (std::make_integer_sequence<u32, kLanes>{});
+}
+
 /// a * b + c, fused where the instruction set can.
 WARPLOOM_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if WARPLOOM_VECTOR_BYTES == 64

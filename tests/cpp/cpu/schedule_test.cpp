@@ -99,7 +99,7 @@ TEST(CpuSchedule, LongSequencesGoFirst) {
 }
 
 TEST(CpuSchedule, ADecodingStepReadsEachKvHeadOnce) {
-  AttentionParts parts = dense_parts(1, 32, 8, 4096);
+  AttentionParts parts = dense_parts(1, 32, 8, 1000);
   parts.queries.rows = 1;
   const Plan plan = plan_forward(parts, 1, /*direct_queries=*/4, /*threads=*/2);
   ASSERT_EQ(plan.blocks.size(), 2);
@@ -108,6 +108,17 @@ TEST(CpuSchedule, ADecodingStepReadsEachKvHeadOnce) {
     EXPECT_TRUE(block.direct);
     EXPECT_EQ(std::tuple(block.kv_head, block.kv_heads, block.panels), std::tuple(4 * i, 4, 1));
   }
+}
+
+TEST(CpuSchedule, ALongCacheIsSplitWhereTheBandShowsIt) {
+  AttentionParts parts = dense_parts(1, 8, 1, 10000);
+  parts.queries.rows = 1;
+  parts.band.left = 3000;
+  std::vector<std::pair<int, int>> splits;
+  for (const Block& block : plan_forward(parts, 1, /*direct_queries=*/2, /*threads=*/1).blocks) {
+    splits.emplace_back(block.keys.begin, block.keys.end);
+  }
+  EXPECT_EQ(splits, (decltype(splits){{0, 7168}, {7168, 8192}, {8192, kMaxRows}}));
 }
 
 TEST(CpuInstructionSet, IsTheBestUnlessForced) {

@@ -3,6 +3,7 @@
 #include "simd_probes.h"
 
 #include "cpu/instruction_set.h"
+#include "cpu/simd/codes.h"
 #include "cpu/simd/pack.h"
 
 namespace warploom::cpu {
@@ -43,6 +44,11 @@ void narrow(DType dtype, void* row, int step, float* values, int count) {
   unpack(matrix(dtype, row, 1, count, step), {values, 0}, 1.0F);
 }
 
+void dequantize_row(const SimdProbes::Codes& codes, float* values) {
+  dequantize<Float32>({values, 0}, matrix(codes.dtype, codes.row, 1, codes.bytes, codes.step),
+                      matrix(DType::kFloat16, codes.scales, 1, codes.groups));
+}
+
 template <class Format>
 void multiply_as(const SimdProbes::Product& product) {
   constexpr int kSize = SimdProbes::kLargest;
@@ -74,6 +80,7 @@ constexpr SimdProbes kProbes{.lanes = kLanes,
                              .row_sums = sum_square,
                              .widen = widen,
                              .narrow = narrow,
+                             .dequantize = dequantize_row,
                              .multiply = multiply_matrices};
 
 }  // namespace

@@ -19,6 +19,12 @@ struct SimdProbes {
     const float* factors;  ///< For the old columns of c, kStep-padded. Null overwrites c.
   };
 
+  struct Codes {
+    DType dtype;
+    void *row, *scales;
+    int bytes, step, groups;
+  };
+
   int lanes;
   Function exp2, exp2_for_halves, log, tanh;
   /// Of a square of `lanes` rows.
@@ -27,6 +33,8 @@ struct SimdProbes {
   /// Through one row, whose elements lie `step` apart, of any length.
   void (*widen)(DType dtype, void* row, int step, float* values, int count);
   void (*narrow)(DType dtype, void* row, int step, float* values, int count);
+  /// Writes up to kStep more values.
+  void (*dequantize)(const Codes& codes, float* values);
   /// Packs, multiplies and unpacks. No extent may exceed kLargest.
   static constexpr int kLargest = 96;
   void (*multiply)(const Product& product);

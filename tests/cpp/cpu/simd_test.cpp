@@ -162,6 +162,41 @@ TEST_P(Simd, RowsOfAnyLengthTouchNothingElse) {
   }
 }
 
+/// The elements in one byte of a quantised row.
+std::vector<double> decode(DType dtype, int byte) {
+  if (dtype == DType::kInt8) return {byte < 128 ? byte + 0.0 : byte - 256.0};
+  if (dtype == DType::kUInt8) return {byte % 16 + 0.0, (byte >> 4) + 0.0};
+  const double size = byte % 128 == 127 ? kNan : HalfFormat{dtype, 3, 7}.value(byte % 128);
+  return {byte < 128 ? size : -size};
+}
+
+TEST_P(Simd, DequantizesEveryCodeInGroupsOfAnySize) {
+  constexpr int kBytes = 300;
+  constexpr HalfFormat kFloat16 = kHalves[0];
+  std::vector<std::uint16_t> scales(2 * kBytes);
+  std::iota(scales.begin(), scales.end(), 0x3b00);
+  for (const DType dtype : {DType::kInt8, DType::kUInt8, DType::kFloat8E4M3}) {
+    for (const auto& [groups, step] : {std::pair{1, 1}, {3, 1}, {60, 1}, {kBytes, 1}, {2, 3}}) {
+      std::vector<std::uint8_t> row(kBytes * step);
+      std::iota(row.begin(), row.end(), 0);
+      std::vector<float> values(2 * kBytes + SimdProbes::kStep, -1);
+      probes.dequantize({dtype, row.data(), scales.data(), kBytes, step, groups}, values.data());
+
+      auto value = values.begin();
+      for (int byte = 0; byte < kBytes; ++byte) {
+        const std::uint16_t* pair = &scales[byte / (kBytes / groups) * 2];
+        for (const double code : decode(dtype, row[byte * step])) {
+          const float expected = code * kFloat16.value(pair[0]) + kFloat16.value(pair[1]);
+          ASSERT_TRUE(*value == expected || (std::isnan(*value) && std::isnan(expected)))
+              << *value << " is not " << expected << " at byte " << byte;
+          ++value;
+        }
+      }
+      ASSERT_EQ(std::count(value, value + probes.lanes, 0), probes.lanes);
+    }
+  }
+}
+
 /// Small integers, whose products and sums are exact in every dtype.
 std::vector<float> draw_integers(std::mt19937& random, int count) {
   std::vector<float> values(count + SimdProbes::kStep);

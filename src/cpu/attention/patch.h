@@ -1,0 +1,91 @@
+#pragma once
+
+#include "cpu/simd/prefetch.h"
+#include "cpu/simd/tile.h"
+
+namespace warploom::cpu::WARPLOOM_ISA {
+
+constexpr int kPatchKeys = 16;
+
+/// Up to kPatchKeys keys or values of one kv head, and the first row of a panel that reads them.
+struct PatchPlace {
+  std::byte* const* starts;  ///< Of kPatchKeys rows, and of as many that come next.
+  i64 offset;                ///< From each of those, in elements.
+  int width;                 ///< Whole vectors.
+  int first_key, keys;       ///< In the tile.
+  int first_row;
+};
+
+/// The micro-kernels for kRows adjacent rows of a panel, with a head's columns along the lanes.
+template <class Element, int kRows>
+struct Patch : PatchPlace {
+  /// scores[key][row] = scale * q[row] . k[key]
+  WARPLOOM_INLINE void score(Tile scores, Tile q, float scale) const {
+    constexpr int kKeys = kLanes / kRows;
+    for (int first = 0; first < keys; first += kKeys) {
+      Square sums = {};
+      for (int column = 0; column < width; column += kLanes) {
+        WARPLOOM_UNROLL
+        for (int key = 0; key < kKeys; ++key) {
+          const Floats k = read(first + key, column);
+          WARPLOOM_UNROLL
+          for (int row = 0; row < kRows; ++row) {
+            Floats& sum = sums[key * kRows + row];
+            sum = multiply_add(q.get(first_row + row, column), k, sum);
+          }
+        }
+      }
+      float totals[kKeys][kRows];
+      store(&totals[0][0], row_sums(sums) * scale);
+      WARPLOOM_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        std::memcpy(scores.at(first_key + first + key, first_row), totals[key], sizeof totals[key]);
+      }
+    }
+  }
+
+  /// out[row] += weights[key][row] * v[key], from `column` on.
+  template <int kVectors = kLanes == 16 ? 4 : 2>
+  WARPLOOM_INLINE void accumulate(Tile out, Tile weights, int column = 0) const {
+    for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
+      Floats sums[kVectors][kRows] = {};
+      for (int key = 0; key < keys; ++key) {
+        const float* weight = weights.at(first_key + key, first_row);
+        WARPLOOM_UNROLL
+        for (int i = 0; i < kVectors; ++i) {
+          const Floats v = read(key, column + i * kLanes);
+          WARPLOOM_UNROLL
+          for (int row = 0; row < kRows; ++row) {
+            sums[i][row] = multiply_add(splat(weight[row]), v, sums[i][row]);
+          }
+        }
+      }
+      WARPLOOM_UNROLL
+      for (int i = 0; i < kVectors * kRows; ++i) {
+        float* target = out.at(first_row + i % kRows, column + i / kRows * kLanes);
+        store(target, load(target) + sums[i / kRows][i % kRows]);
+      }
+    }
+    if constexpr (kVectors > 1) accumulate<1>(out, weights, column);
+  }
+
+ private:
+  /// Also fetches the same place in the next patch, which spreads the requests among the
+  /// arithmetic.
+  WARPLOOM_INLINE Floats read(int key, i64 column) const {
+    using Stored = typename Element::Stored;
+    prefetch(reinterpret_cast<const Stored*>(starts[key + kPatchKeys]) + offset + column);
+    return Element::read(reinterpret_cast<const Stored*>(starts[key]) + offset + column);
+  }
+};
+
+/// Calls `visit` with ever smaller patches, until they cover `rows` rows.
+template <class Element, int kRows = 4, class Visit>
+WARPLOOM_INLINE void cover_with_patches(PatchPlace place, int rows, const Visit& visit) {
+  for (; rows >= kRows; rows -= kRows, place.first_row += kRows) {
+    visit(Patch<Element, kRows>{place});
+  }
+  if constexpr (kRows > 1) cover_with_patches<Element, kRows / 2>(place, rows, visit);
+}
+
+}  // namespace warploom::cpu::WARPLOOM_ISA
