@@ -1,4 +1,4 @@
-"""Times attention beside every peer that is installed, and prints ratios and their means."""
+"""Times a family of ops beside every peer that is installed, and prints ratios and their means."""
 
 import argparse
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import warploom as wl
-from warploom.bench import decoding, decoding_cases, overheads
+from warploom.bench import decoding, decoding_cases, fused, overheads
 from warploom.bench.compile_ahead import compile_ahead
 from warploom.bench.contenders import Contender, find_peers, ours
 from warploom.bench.measure import measure
@@ -24,6 +24,7 @@ JSON_VERSION = 1
 PEERS = ("cudnn", "fa2", "efficient", "flex", "flash_attn", "fa3", "pytorch")
 UNITS = {"cuda": ("TFLOP/s", 1e12), "cpu": ("GFLOP/s", 1e9)}
 SERVING = decoding_cases.TABLES
+FAMILIES: dict[str, dict[str, fused.LayerTable]] = {}
 OVERHEADS = {"host": ("cuda", "cpu"), "first-use": ("cuda",)}
 
 
@@ -40,11 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             name, nargs="+", metavar=name[2:-1].upper(), help=what + choices, **options
         )
 
-    parser.add_argument("op", choices=["attention"])
+    parser.add_argument("op", choices=["attention", *FAMILIES])
     parser.add_argument("--device", choices=UNITS, help="by default the tables', or else the best")
-    add_list("--tables", "by default all of the device's", choices=[*TABLES, *SERVING, *OVERHEADS])
+    tables = [name for op in ("attention", *FAMILIES) for name in _tables_of(op)]
+    add_list("--tables", "by default all of the device's", choices=[*tables, *OVERHEADS])
     add_list("--cases", "names or patterns, such as 'dense-d128-*'")
-    add_list("--peers", "by default all that are installed", choices=PEERS)
+    add_list("--peers", "by default all that are installed", choices=[*PEERS, *fused.PEERS])
     add_list("--backends", "ours to force, such as hopper mma mma:99", default=["warploom"])
     add_list("--passes", "by default forward and train", choices=PASS_COSTS)
     add_list("--threads", "counts of CPU threads; by default PyTorch's", type=_positive)
@@ -59,18 +61,20 @@ class Plan:
     device: torch.device
     tables: dict[str, Table]
     serving: dict[str, decoding_cases.ServingTable]
+    layers: dict[str, fused.LayerTable]
     overheads: list[str]
     peers: list[Contender]
+    layer_peers: list[str]
     backends: list[str]
     method: Method
 
 
-def _all_tables() -> dict[str, Any]:
-    return {**TABLES, **SERVING}
+def _tables_of(op: str) -> dict[str, Any]:
+    return {**TABLES, **SERVING} if op == "attention" else FAMILIES[op]
 
 
 def _choose_device(arguments: argparse.Namespace) -> str:
-    tables = _all_tables()
+    tables = _tables_of(arguments.op)
     implied = [tables[name].device for name in arguments.tables or [] if name in tables]
     device: str = arguments.device or [*implied, "cuda" if torch.cuda.is_available() else "cpu"][0]
     if device == "cuda" and not torch.cuda.is_available():
@@ -79,7 +83,7 @@ def _choose_device(arguments: argparse.Namespace) -> str:
 
 
 def _choose_rows(names: list[str], arguments: argparse.Namespace) -> dict[str, Any]:
-    tables = {name: table for name in names if (table := _all_tables().get(name))}
+    tables = {name: table for name in names if (table := _tables_of(arguments.op).get(name))}
     workloads = {workload.name for table in tables.values() for workload in table.workloads}
     chosen = set() if arguments.cases else workloads
     for pattern in arguments.cases or []:
@@ -97,14 +101,18 @@ def _choose_rows(names: list[str], arguments: argparse.Namespace) -> dict[str, A
 
 def make_plan(arguments: argparse.Namespace) -> Plan:
     device = _choose_device(arguments)
-    offered = [name for name, table in _all_tables().items() if table.device == device]
-    offered += [name for name, devices in OVERHEADS.items() if device in devices]
-    peers = {peer.name: peer for peer in find_peers(torch.device(device))}
+    offered = [name for name, table in _tables_of(arguments.op).items() if table.device == device]
+    peers: dict[str, Contender] = {}
+    layer_peers, our_backends = list(fused.PEERS), ["warploom"]
+    if arguments.op == "attention":
+        offered += [name for name, devices in OVERHEADS.items() if device in devices]
+        peers = {peer.name: peer for peer in find_peers(torch.device(device))}
+        layer_peers, our_backends = [], ["warploom", *wl.backends(device)]
     backends = [name.partition(":")[0] for name in arguments.backends]
     for kind, asked, known in (
         ("table", arguments.tables or [], offered),
-        ("peer", arguments.peers or [], list(peers)),
-        ("back end", backends, ["warploom", *wl.backends(device)]),
+        ("peer", arguments.peers or [], [*peers, *layer_peers]),
+        ("back end", backends, our_backends),
     ):
         if unknown := [name for name in asked if name not in known]:
             raise ValueError(
@@ -117,17 +125,20 @@ def make_plan(arguments: argparse.Namespace) -> Plan:
         raise ValueError(f"--json needs a file in a folder that exists, not {arguments.json}")
 
     names = arguments.tables or [n for n in offered if n not in OVERHEADS or not arguments.cases]
-    chosen = _choose_rows(names, arguments)
+    chosen = {
+        name: dataclasses.replace(table, passes=tuple(arguments.passes))
+        if arguments.passes and name not in SERVING
+        else table
+        for name, table in _choose_rows(names, arguments).items()
+    }
     return Plan(
         device=torch.device(device),
-        tables={
-            name: dataclasses.replace(table, passes=tuple(arguments.passes or table.passes))
-            for name, table in chosen.items()
-            if name in TABLES
-        },
+        tables={name: table for name, table in chosen.items() if name in TABLES},
         serving={name: table for name, table in chosen.items() if name in SERVING},
+        layers=chosen if arguments.op in FAMILIES else {},
         overheads=[name for name in names if name in OVERHEADS],
-        peers=[peers[name] for name in arguments.peers or peers],
+        peers=[peers[name] for name in arguments.peers or peers if name in peers],
+        layer_peers=[name for name in layer_peers if name in (arguments.peers or layer_peers)],
         backends=list(dict.fromkeys(arguments.backends)),
         method=Method(rounds=arguments.rounds),
     )
@@ -176,6 +187,10 @@ def _run_tables(plan: Plan, suffix: str, records: list[dict[str, Any]]) -> None:
         forced = "" if backend == "warploom" else f", on {backend}"
         for name, serving in plan.serving.items():
             runner.run(name + forced + suffix, serving, backend)
+    for name, layers in plan.layers.items():
+        fused.Runner(plan.device, plan.layer_peers, plan.method, records.append).run(
+            name + suffix, layers
+        )
 
 
 def _run_plan(plan: Plan, threads: list[int], results: dict[str, Any]) -> None:
@@ -220,4 +235,5 @@ def run(arguments: argparse.Namespace) -> int:
             partial = arguments.json.with_name(f".{arguments.json.name}.partial")
             partial.write_text(json.dumps(results, indent=1) + "\n")
             partial.replace(arguments.json)
-    return int(any(cell["problem"] and cell["contender"] not in PEERS for cell in results["cells"]))
+    peers = {*PEERS, *fused.PEERS}
+    return int(any(cell["problem"] and cell["contender"] not in peers for cell in results["cells"]))

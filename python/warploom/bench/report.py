@@ -3,11 +3,20 @@
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 from warploom.bench.measure import Cell, Row
-from warploom.bench.workloads import Workload
 
 ABSENT = "-"
+
+
+class Case(Protocol):
+    """What a row measures."""
+
+    @property
+    def name(self) -> str: ...
+
+    def flops(self, pass_name: str, /) -> float: ...
 
 
 def print_row(cells: Iterable[str]) -> None:
@@ -65,7 +74,7 @@ class Report:
             ["Case", *self.contenders, *map(str, self.ratios), *shares],
         )
 
-    def add(self, workload: Workload, row: Row) -> None:
+    def add(self, workload: Case, row: Row) -> None:
         self.rows[workload.name] = row
 
         def speed(contender: str, unit: float, style: str) -> str:

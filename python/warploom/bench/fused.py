@@ -1,0 +1,148 @@
+"""Times a fused layer beside its plain definition, run eagerly and by `torch.compile`."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import warploom as wl
+from warploom.bench.measure import Cell, Row, summary
+from warploom.bench.report import Ratio, Report
+from warploom.bench.timing import Method, Timer, capturable, make_timer, race
+
+PEERS = ("eager", "compile")
+OURS = "warploom"
+
+Function = Callable[..., Tensor | Sequence[Tensor]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One row of a table."""
+
+    name: str
+    inputs: Callable[[torch.device], list[Tensor]]  # The floating ones get gradients.
+    plain: Function
+    ours: Function
+    work: Mapping[str, float]  # Operations or bytes, for each pass that the layer has.
+    peers: Sequence[str] = PEERS
+    backend: str | None = None  # To force.
+    tolerance: float = 2e-2  # For the norm of a difference, over that of eager's result.
+
+    def flops(self, pass_name: str) -> float:
+        return self.work[pass_name]
+
+    def setting(self) -> Any:
+        return wl.use_backend(self.backend) if self.backend else contextlib.nullcontext()
+
+    def contender(self, name: str) -> Function:
+        if name != "compile":
+            return self.ours if name == OURS else self.plain
+        torch.compiler.reset()  # Rows share their code, and would exhaust its recompilations.
+        return torch.compile(self.plain, fullgraph=True, dynamic=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerTable:
+    device: str
+    unit: tuple[str, float]
+    workloads: Sequence[Layer]
+    passes: Sequence[str] = ("forward", "train")
+    # The name of a rate and how to measure it. Ours gets a column for its share of that.
+    ceiling: tuple[str, Callable[[torch.device, Method], float]] | None = None
+
+
+def _listed(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def make_pass(name: str, function: Function, inputs: list[Tensor]) -> Callable[[], list[Tensor]]:
+    if name == "forward":
+        return lambda: _listed(function(*inputs))
+
+    def forward() -> tuple[list[Tensor], list[Tensor]]:
+        # New leaves, since a leaf is tied to the stream on which autograd first met it.
+        leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+        return _listed(function(*leaves)), [x for x in leaves if x.requires_grad]
+
+    def backward(outs: list[Tensor], leaves: list[Tensor], retain: bool = False) -> list[Tensor]:
+        found = torch.autograd.grad(outs, leaves, gradients, retain_graph=retain)
+        return [*(out.detach() for out in outs), *found]
+
+    outs, leaves = forward()
+    generator = torch.Generator(outs[0].device).manual_seed(0)
+    gradients = [out.new_empty(out.shape).normal_(generator=generator) for out in outs]
+    if name == "train":
+        return lambda: backward(*forward())
+    return lambda: backward(outs, leaves, retain=True)
+
+
+def _disagreement(layer: Layer, results: list[Tensor], reference: list[Tensor]) -> str | None:
+    for index, (result, expected) in enumerate(zip(results, reference, strict=True)):
+        error = float((result.float() - expected).norm() / expected.float().norm())
+        if not error <= layer.tolerance:
+            return f"result {index} is off by {error:.2g}"
+    return None
+
+
+def _measure_pass(
+    layer: Layer, name: str, functions: Mapping[str, Function], inputs: list[Tensor], method: Method
+) -> dict[str, Cell]:
+    device = inputs[0].device
+    timers: dict[str, Timer] = {}
+    cells = {}
+    for contender, function in functions.items():
+        try:
+            with warnings.catch_warnings(), layer.setting(), capturable(device):
+                warnings.simplefilter("ignore")
+                call = make_pass(name, function, inputs)
+                timers[contender] = make_timer(call, device, layer.setting)
+        except Exception as error:  # The compiler fails with errors of every kind
+            cells[contender] = Cell(problem=summary(error))
+    for contender, seconds in race(timers, method).items():
+        reference = next(iter(timers.values())).results
+        cells[contender] = Cell(seconds, _disagreement(layer, timers[contender].results, reference))
+    return cells
+
+
+@dataclasses.dataclass
+class Runner:
+    device: torch.device
+    peers: Sequence[str]
+    method: Method
+    record: Callable[[dict[str, Any]], None]
+
+    def measure(self, layer: Layer, passes: Sequence[str]) -> Row:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # Each graph of the last row had a pool of its own.
+        torch.manual_seed(0)
+        inputs = layer.inputs(self.device)
+        names = [*(peer for peer in self.peers if peer in layer.peers), OURS]
+        functions = {name: layer.contender(name) for name in names}
+        return {
+            name: _measure_pass(layer, name, functions, inputs, self.method)
+            for name in passes
+            if name in layer.work
+        }
+
+    def run(self, title: str, table: LayerTable) -> None:
+        ratios = [Ratio(OURS, (peer,)) for peer in self.peers]
+        report = Report(title, table.passes, [*self.peers, OURS], ratios, [], table.unit)
+        if table.ceiling:
+            report.ceiling_name, measure_ceiling = table.ceiling
+            report.ceiling, report.sharers = measure_ceiling(self.device, self.method), [OURS]
+        report.begin()
+        for layer in table.workloads:
+            row = self.measure(layer, table.passes)
+            report.add(layer, row)
+            for pass_name, cells in row.items():
+                place = {"table": title, "case": layer.name, "pass": pass_name}
+                for name, cell in cells.items():
+                    self.record(
+                        place | {"contender": name, "work": layer.work[pass_name], **vars(cell)}
+                    )
+        report.end()
