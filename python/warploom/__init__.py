@@ -12,6 +12,8 @@ from warploom.ops.attention.parts import Mask, Sequences
 from warploom.ops.attention.pytorch import scaled_dot_product_attention, varlen_attn
 from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.merge import merge_attention
+from warploom.ops.rope.api import append_to_cache, apply_rope
+from warploom.ops.rope.call import Rope
 
 __version__ = str(_library.version())
 
@@ -20,7 +22,10 @@ __all__ = [
     "Mask",
     "Pattern",
     "QuantizedKV",
+    "Rope",
     "Sequences",
+    "append_to_cache",
+    "apply_rope",
     "attention",
     "backends",
     "explain",

@@ -1,6 +1,7 @@
 #include "warploom/attention.h"
 
 #include "binding/ffi.h"
+#include "binding/sequences.h"
 #include "ops/attention_lowering.h"
 
 namespace warploom::binding {
@@ -29,13 +30,7 @@ Attention read_call(Arguments& from) {
                            .bits = tensor(from, "pattern.bits"),
                            .queries = from.value<std::int64_t>(),
                            .keys = from.value<std::int64_t>()}};
-  call.sequences = {.queries = {.offsets = tensor(from, "query_offsets"),
-                                .starts = tensor(from, "query_starts"),
-                                .lengths = tensor(from, "query_lengths")},
-                    .keys = {.offsets = tensor(from, "key_offsets"),
-                             .starts = tensor(from, "key_starts"),
-                             .lengths = tensor(from, "key_lengths")},
-                    .block_table = tensor(from, "block_table")};
+  call.sequences = read_sequences(from, "attention");
   return call;
 }
 

@@ -27,5 +27,6 @@ target_sources(warploom_objects PRIVATE
   float_sums.cpp
   instruction_set.cpp
   merge.cpp
+  rope.cpp
   threads.cpp)
 warploom_add_simd_sources(warploom_objects attention/kernels.cpp)

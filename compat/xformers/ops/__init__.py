@@ -24,5 +24,6 @@ from xformers.ops.fmha import (
     memory_efficient_attention_forward,
     memory_efficient_attention_forward_requires_grad,
 )
+from xformers.ops.rope_padded import rope_padded
 
 AttentionMask = AttentionBias

@@ -103,3 +103,34 @@ class Operator:
         if records_gradient(*arguments):
             return self._direct.apply(*arguments)
         return self.kernel(*arguments)
+
+
+class InPlaceOperator:
+    """An op that returns nothing, writes into the arguments that its schema marks, and has no
+    gradient.
+    """
+
+    def __init__(self, schema: str, *, kernel: Callable[..., None]) -> None:
+        name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.op = getattr(torch.ops.warploom, name).default
+        written = [i for i, x in enumerate(self.op._schema.arguments) if x.alias_info is not None]
+
+        def run(*arguments: Any) -> None:
+            kernel(*arguments)
+            torch.autograd.graph.increment_version(
+                [arguments[i] for i in written if arguments[i] is not None]
+            )
+
+        self._name, self._run = name, run
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.op, lambda *arguments: None, lib=_LIBRARY)
+
+    def __call__(self, *arguments: Any) -> None:
+        if torch.is_grad_enabled() and any(
+            isinstance(x, Tensor) and x.requires_grad for x in arguments
+        ):
+            raise ValueError(
+                f"{self._name}: an input requires a gradient, but this op has none: "
+                "use torch.no_grad()"
+            )
+        (self._run if is_direct(arguments) else self.op)(*arguments)

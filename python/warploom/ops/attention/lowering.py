@@ -1,6 +1,6 @@
 """Turns the arguments of `attention` into a `Call`. C++ does most of the checking."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from warploom.ops.attention.parts import Mask, Sequences
 from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.operator import is_direct
 
+_Table = TypeVar("_Table", Tensor, Tensor | None)
 _NO_MASK = (None, None, None, False)
 _NO_PATTERN = (None, None, None, 0, 0)
 
@@ -113,7 +114,7 @@ def _lower_mask(mask: Mask, q: Tensor) -> tuple[Any, ...]:
     return (*band, pattern.offsets, pattern.blocks, pattern.bits, pattern.queries, pattern.keys)
 
 
-def _lower_table(name: str, table: Tensor | None) -> Tensor | None:
+def lower_table(name: str, table: Tensor | None) -> Tensor | None:
     if table is None:
         return None
     _require_tensor(name, table)
@@ -123,19 +124,25 @@ def _lower_table(name: str, table: Tensor | None) -> Tensor | None:
     return table.contiguous()
 
 
+def moved_table(table: _Table, device: torch.device) -> _Table:
+    if table is None or table.device == device:
+        return table
+    # The copy may outlast this call, so it must not read memory that the caller can change.
+    return table.clone().to(device, non_blocking=table.is_cpu)
+
+
 def _with_tables(call: Call, sequences: Sequences) -> Call:
     if not isinstance(sequences, Sequences):
         raise _wrong_type("sequences", sequences, "a warploom.Sequences")
     problem = call[: -len(TABLES)]
-    tables = [_lower_table(name, getattr(sequences, name)) for name in TABLES]
+    tables = [lower_table(name, getattr(sequences, name)) for name in TABLES]
     call = Call(*problem, *tables)  # type: ignore[arg-type]
     device = call.q.device
     if all(table is None or table.device == device for table in tables):
         return call
     if is_direct(call):
         kernels.check(call)  # The last moment at which the host can read them.
-    # The copy may outlast this call, so it must not read memory that the caller can change.
-    moved = [t if t is None else t.clone().to(device, non_blocking=t.is_cpu) for t in tables]
+    moved = [moved_table(table, device) for table in tables]
     return Call(*problem, *moved)  # type: ignore[arg-type]
 
 

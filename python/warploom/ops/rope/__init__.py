@@ -1,0 +1,1 @@
+"""Rotary embeddings, and the write into a cache that goes with them."""
