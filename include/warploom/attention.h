@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "warploom/context.h"
+#include "warploom/dropout.h"
 #include "warploom/export.h"
 #include "warploom/pattern.h"
 #include "warploom/tensor.h"
@@ -54,11 +55,6 @@ struct Score {
   TensorView bias{};
   TensorView alibi{};  ///< float32 [heads] or [sequences, heads].
   TensorView sinks{};  ///< float32 [heads]: the score of one more key, whose value is zero.
-};
-
-struct Dropout {
-  float rate = 0;     ///< Applied in steps of 1 / 65536.
-  TensorView seed{};  ///< One int64 on q's device. Needed when the rate is above 0.
 };
 
 /// Makes k and v quantised: both hold float8, int8, or uint8 with two unsigned 4-bit codes in a

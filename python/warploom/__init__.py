@@ -1,6 +1,6 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import patterns
+from warploom import nn, patterns
 from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._pattern import Pattern
@@ -14,6 +14,12 @@ from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.merge import merge_attention
 from warploom.ops.rope.api import append_to_cache, apply_rope
 from warploom.ops.rope.call import Rope
+from warploom.ops.rowwise.cross_entropy import cross_entropy
+from warploom.ops.rowwise.index import index_select_cat, scaled_index_add
+from warploom.ops.rowwise.linear_cross_entropy import linear_cross_entropy
+from warploom.ops.rowwise.norm import layer_norm, rms_norm, rms_norm_add
+from warploom.ops.rowwise.pointwise import bias_activation, gate
+from warploom.ops.rowwise.softmax import log_softmax, softmax
 
 __version__ = str(_library.version())
 
@@ -28,12 +34,24 @@ __all__ = [
     "apply_rope",
     "attention",
     "backends",
+    "bias_activation",
+    "cross_entropy",
     "explain",
+    "gate",
     "get_stack_strides",
+    "index_select_cat",
+    "layer_norm",
+    "linear_cross_entropy",
+    "log_softmax",
     "merge_attention",
+    "nn",
     "patterns",
     "register_transformers",
+    "rms_norm",
+    "rms_norm_add",
     "scaled_dot_product_attention",
+    "scaled_index_add",
+    "softmax",
     "stack_or_none",
     "unbind",
     "use_backend",

@@ -28,5 +28,6 @@ target_sources(warploom_objects PRIVATE
   instruction_set.cpp
   merge.cpp
   rope.cpp
+  rowwise.cpp
   threads.cpp)
-warploom_add_simd_sources(warploom_objects attention/kernels.cpp)
+warploom_add_simd_sources(warploom_objects attention/kernels.cpp rowwise/kernels.cpp)

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ops/dropout.h"
 #include "ops/sequence_lowering.h"
 
 namespace warploom {
@@ -157,22 +158,6 @@ void lower_score(const Operation& op, const Attention& call, AttentionParts& par
   }
 }
 
-void lower_dropout(const Operation& op, const Dropout& dropout, AttentionParts& parts) {
-  op.require(dropout.rate >= 0 && dropout.rate <= 1, "dropout is ", dropout.rate,
-             ", but needs to be from 0 to 1");
-  if (dropout.rate == 0) return;
-  const Argument seed(op, "dropout's seed", dropout.seed);
-  seed.dtype(DType::kInt64);
-  op.require(dropout.seed.elements() == 1, "dropout's seed has shape ", ShapeOf{dropout.seed},
-             ", but needs one element");
-  constexpr auto kSteps = static_cast<float>(DropoutRate::kSteps);
-  const float threshold = std::round(dropout.rate * kSteps);
-  if (threshold == 0) return;
-  parts.dropout = {.threshold = static_cast<u32>(threshold),
-                   .keep_scale = threshold == kSteps ? 0 : kSteps / (kSteps - threshold)};
-  parts.seed = seed.address<const u64>();
-}
-
 AttentionProblem lower(const Operation& op, const Attention& call) {
   check_operands(op, call);
   AttentionProblem problem{.q = call.q,
@@ -189,7 +174,7 @@ AttentionProblem lower(const Operation& op, const Attention& call) {
   parts.band = lower_band(op, call.mask);
   parts.pattern = lower_pattern(op, call.mask.pattern, parts);
   lower_score(op, call, parts);
-  lower_dropout(op, call.dropout, parts);
+  parts.seed = lower_dropout(op, call.dropout, parts.dropout);
   return problem;
 }
 

@@ -24,6 +24,8 @@ from xformers.ops.fmha import (
     memory_efficient_attention_forward,
     memory_efficient_attention_forward_requires_grad,
 )
+from xformers.ops.indexing import index_select_cat, scaled_index_add
+from xformers.ops.rmsnorm import RMSNorm
 from xformers.ops.rope_padded import rope_padded
 
 AttentionMask = AttentionBias

@@ -24,6 +24,17 @@ _PLAIN: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 NAMES = tuple(_PLAIN)
+_SLOPES: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: torch.ones_like,
+    "relu": lambda x: (x > 0).to(x.dtype),
+    "leaky_relu": lambda x: torch.ones_like(x).where(x > 0, 0.01),
+    "squared_relu": lambda x: 2 * x.relu(),
+    "star_relu": lambda x: 2 * 0.8944 * x.relu(),
+    "gelu": lambda x: torch.ops.aten.gelu_backward(torch.ones_like(x), x),
+    "gelu_tanh": lambda x: torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate="tanh"),
+    "smelu": lambda x: (x.clamp(-2, 2) + 2) / 4,
+    "silu": lambda x: x.sigmoid() * (1 + x * (-x).sigmoid()),
+}
 
 
 def code_of(name: str | None, op: str = "warploom") -> int:
@@ -34,3 +45,8 @@ def code_of(name: str | None, op: str = "warploom") -> int:
 
 def plain(x: Tensor, name: str | None) -> Tensor:
     return _PLAIN[name](x)
+
+
+def plain_slope(x: Tensor, name: str | None) -> Tensor:
+    """For the inside of a backward op, where there is no autograd."""
+    return _SLOPES[name](x)

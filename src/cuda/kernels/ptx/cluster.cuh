@@ -17,6 +17,23 @@ WARPLOOM_INLINE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+/// Also orders every access to memory before it.
+WARPLOOM_INLINE void synchronise_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+/// Reads the same shared variable of block `rank`, which must not have exited.
+WARPLOOM_INLINE float load_from_block(int rank, const float& variable) {
+  float value;
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2;"
+      " ld.shared::cluster.f32 %0, [remote]; }"
+      : "=f"(value)
+      : "r"(shared_address(&variable)), "r"(rank)
+      : "memory");
+  return value;
+}
+
 /// Arrives at the same barrier of block `rank`, which must not have exited.
 WARPLOOM_INLINE void arrive_in_block(int rank, Barrier& barrier, bool condition) {
   asm volatile(

@@ -1,0 +1,153 @@
+#pragma once
+
+#include <cstdint>
+
+#include "warploom/activation.h"
+#include "warploom/context.h"
+#include "warploom/dropout.h"
+#include "warploom/export.h"
+#include "warploom/tensor.h"
+
+// Layers that work on each row of a tensor [..., width], or on each element.
+//
+// Any strides will do. Each tensor may be float32, float16 or bfloat16, whatever the others are,
+// and the arithmetic is float32. An output may be the very same view as an input, but must not
+// otherwise overlap one. Every result is the same in each run, unless a comment says otherwise.
+
+namespace warploom {
+
+/// out = weight (s - mean(s)) / sqrt(mean((s - mean(s))^2) + epsilon) + bias, for s = x + residual.
+struct Norm {
+  TensorView x{};
+  TensorView residual{};  ///< Optional.
+  TensorView weight{};    ///< Optional, [width].
+  TensorView bias{};      ///< Optional, [width].
+  float epsilon = 1e-6F;
+  bool centred = false;  ///< Layer norm. RMS norm takes the mean as 0.
+};
+
+struct NormResult {
+  TensorView out{};
+  TensorView sum{};  ///< With a residual only. What is normalised is the sum as stored here.
+};
+
+struct NormGradients {
+  TensorView out{};  ///< Read.
+  TensorView sum{};  ///< Read; optional.
+  TensorView x{};
+  TensorView residual{};  ///< Optional: the same values as x's, for the sake of another dtype.
+  TensorView weight{}, bias{};  ///< Each optional.
+};
+
+WARPLOOM_API void norm_forward(const Norm& call, const NormResult& result,
+                               const Context& context = {});
+/// After a forward pass with a residual, `call` has the sum as its x, and no residual.
+WARPLOOM_API void norm_backward(const Norm& call, const NormGradients& gradients,
+                                const Context& context = {});
+
+/// Over the last axis. A row with nothing visible gives 0, or its logarithm, and zero gradients.
+struct Softmax {
+  /// Optional, of x's shape: broadcast it by zero strides. Added to x, or bool and true if visible.
+  TensorView mask{};
+  bool causal = false;  ///< Row i of each matrix [..., rows, width] sees columns 0 to i.
+  bool logarithm = false;
+};
+
+WARPLOOM_API void softmax_forward(const Softmax& call, const TensorView& x, const TensorView& out,
+                                  const Context& context = {});
+WARPLOOM_API void softmax_backward(const Softmax& call, const TensorView& out,
+                                   const TensorView& out_gradient, const TensorView& x_gradient,
+                                   const Context& context = {});
+
+/// A class out of range throws on the CPU. On a GPU its loss is NaN and its gradient 0.
+struct CrossEntropy {
+  TensorView logits{};  ///< [..., classes]
+  TensorView target{};  ///< Contiguous int64 [...].
+  std::int64_t ignore_index = -100;
+  float label_smoothing = 0;
+  /// Contiguous float32 [..., 2], which the forward pass writes and the backward pass reads.
+  TensorView statistics{};
+};
+
+/// `losses` is contiguous float32 [...].
+WARPLOOM_API void cross_entropy_forward(const CrossEntropy& call, const TensorView& losses,
+                                        const Context& context = {});
+/// `losses_gradient` is like `losses`. If it is absent, it is taken as 1.
+WARPLOOM_API void cross_entropy_backward(const CrossEntropy& call,
+                                         const TensorView& losses_gradient,
+                                         const TensorView& logits_gradient,
+                                         const Context& context = {});
+
+/// out = dropout(activation(x + bias)). The mask is a function of the seed, row and column.
+struct BiasActivation {
+  TensorView x{};     ///< The backward pass needs it only if there is an activation.
+  TensorView bias{};  ///< Optional, [width].
+  Activation activation = Activation::kNone;
+  Dropout dropout{};
+};
+
+struct BiasActivationGradients {
+  TensorView out{};        ///< Read.
+  TensorView x{}, bias{};  ///< Each optional.
+};
+
+WARPLOOM_API void bias_activation_forward(const BiasActivation& call, const TensorView& out,
+                                          const Context& context = {});
+WARPLOOM_API void bias_activation_backward(const BiasActivation& call,
+                                           const BiasActivationGradients& gradients,
+                                           const Context& context = {});
+
+/// out = activation(x) y
+struct Gate {
+  TensorView x{}, y{};
+  Activation activation = Activation::kSilu;
+};
+
+struct GateGradients {
+  TensorView out{};  ///< Read.
+  TensorView x{}, y{};
+  TensorView recomputed{};  ///< Optional: gets the forward pass's result again.
+};
+
+WARPLOOM_API void gate_forward(const Gate& call, const TensorView& out,
+                               const Context& context = {});
+WARPLOOM_API void gate_backward(const Gate& call, const GateGradients& gradients,
+                                const Context& context = {});
+
+/// Places along a tensor's first axis, which may repeat. One out of range throws on the CPU. On a
+/// GPU it reads zeros and writes nothing.
+struct Index {
+  TensorView entries{};  ///< Contiguous int64 [count].
+  /// On a GPU, adds the rows of a repeated entry in a fixed order, in time count times places.
+  bool deterministic = false;
+};
+
+/// input[index] += alpha scaling source
+struct ScaledIndexAdd {
+  Index index{};
+  TensorView source{};   ///< [count, ..., width]
+  TensorView scaling{};  ///< Optional, [width].
+  float alpha = 1;
+};
+
+struct ScaledIndexAddGradients {
+  TensorView input{};  ///< Read.
+  TensorView source{};
+  TensorView scaling{};  ///< Optional. Only this one needs the call's source.
+};
+
+WARPLOOM_API void scaled_index_add_forward(const ScaledIndexAdd& call, const TensorView& input,
+                                           const Context& context = {});
+WARPLOOM_API void scaled_index_add_backward(const ScaledIndexAdd& call,
+                                            const ScaledIndexAddGradients& gradients,
+                                            const Context& context = {});
+
+/// out = source[index], where a negative entry counts from the end.
+WARPLOOM_API void index_select_forward(const Index& index, const TensorView& source,
+                                       const TensorView& out, const Context& context = {});
+/// Writes all of `source_gradient`.
+WARPLOOM_API void index_select_backward(const Index& index, const TensorView& out_gradient,
+                                        const TensorView& source_gradient,
+                                        const Context& context = {});
+
+}  // namespace warploom

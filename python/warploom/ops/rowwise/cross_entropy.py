@@ -1,0 +1,128 @@
+"""Cross-entropy of logits against class numbers."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom._native import library
+from warploom.ops.fallback import call_native
+from warploom.ops.operator import Operator
+from warploom.ops.rowwise import common
+from warploom.ops.rowwise.common import like
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+class Targets(NamedTuple):
+    """In the order in which C++ reads them."""
+
+    target: Tensor
+    ignore_index: int
+    label_smoothing: float
+
+    def checked(self, op: str, rows: Tensor, reduction: str) -> "Targets":
+        target = self.target
+        if reduction not in REDUCTIONS:
+            raise ValueError(
+                f"{op}: reduction is {reduction!r}, but needs to be one of {REDUCTIONS}"
+            )
+        if target.shape != rows.shape[:-1] or target.dtype not in (torch.int64, torch.int32):
+            raise ValueError(
+                f"{op}: target is {target.dtype} {list(target.shape)}, "
+                f"but needs to be int64 or int32 {list(rows.shape[:-1])}"
+            )
+        common.check_fraction(op, "label_smoothing", self.label_smoothing)
+        return Targets(target.long(), self.ignore_index, float(self.label_smoothing))
+
+    def reduce_total(self, total: Tensor, reduction: str) -> Tensor:
+        return total / (self.target != self.ignore_index).sum() if reduction == "mean" else total
+
+    def plain(self, logits: Tensor, reduction: str) -> Tensor:
+        losses = torch.nn.functional.cross_entropy(
+            common.widened(logits).reshape(-1, logits.shape[-1]),
+            self.target.flatten(),
+            ignore_index=self.ignore_index,
+            reduction=reduction,
+            label_smoothing=self.label_smoothing,
+        )
+        return losses.view(self.target.shape) if reduction == "none" else losses
+
+
+def _allocate(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    losses = logits.new_empty(logits.shape[:-1], dtype=torch.float32)
+    return losses, losses.new_empty((*losses.shape, 2))
+
+
+def forward(logits: Tensor, target: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """The losses, and the statistics that `backward` needs."""
+    losses, statistics = _allocate(logits)
+    call = logits, target.contiguous(), *options, statistics
+    call_native(library.cross_entropy_forward, *call, losses)
+    return losses, statistics
+
+
+def backward(
+    logits: Tensor, targets: Targets, statistics: Tensor, grad: Tensor | None, out: Tensor
+) -> Tensor:
+    """`out` may be the logits."""
+    call = logits, targets.target.contiguous(), *targets[1:], statistics
+    grad = None if grad is None else grad.contiguous()
+    call_native(library.cross_entropy_backward, *call, grad, out)
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[1], inputs[1])
+    ctx.options = inputs[2:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _gradient(ctx: Any, grad: Tensor | None, _: None) -> tuple[Any, ...]:
+    dx = None if grad is None else _BACKWARD(grad, *ctx.saved_tensors, *ctx.options)
+    return dx, None, None, None
+
+
+TARGETS_SCHEMA = "Tensor target, int ignore_index, float label_smoothing"
+_FORWARD = Operator(
+    f"cross_entropy(Tensor logits, {TARGETS_SCHEMA}) -> (Tensor, Tensor)",
+    kernel=forward,
+    fake=_allocate,
+    save=_save,
+    gradient=_gradient,
+)
+_BACKWARD = Operator(
+    f"cross_entropy_backward(Tensor grad, Tensor logits, Tensor statistics, {TARGETS_SCHEMA})"
+    " -> Tensor",
+    kernel=lambda grad, x, statistics, *rest: backward(
+        x, Targets(*rest), statistics, grad, like(x)
+    ),
+    fake=lambda grad, x, *_: like(x),
+)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor:
+    """As PyTorch's, but the classes are the last axis, and the loss is always float32.
+
+    Args:
+        logits: [..., classes]
+        target: [...]. A class out of range raises on the CPU, and gives a NaN loss on a GPU.
+        ignore_index: rows with this target count for nothing.
+        label_smoothing: the share of the target that is spread evenly over all classes.
+        reduction: "mean" over the rows that count, "sum" or "none".
+    """
+    op = "cross_entropy"
+    common.check_rows(op, "logits", logits)
+    targets = Targets(target, ignore_index, label_smoothing).checked(op, logits, reduction)
+    if not common.is_native(op, logits):
+        return targets.plain(logits, reduction)
+    losses: Tensor = _FORWARD(logits, *targets)[0]
+    return losses if reduction == "none" else targets.reduce_total(losses.sum(), reduction)

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "core/portable/rowwise/index.h"
+#include "core/portable/rowwise/norm.h"
+#include "core/portable/rowwise/pointwise.h"
+#include "core/portable/rowwise/softmax.h"
+
+// The row-wise ops, written once over a back end's `Row`: one row, or a strip of it, as a CPU
+// thread or a team of GPU threads sees it. Its `Value` is a vector of floats, or one float.
+//
+//   load(end)            fetches the inputs. Columns from `end` on may then hold anything.
+//   redirect(slot, i)    makes a slot's row the one whose outermost coordinate is i.
+//   for_each(f)          calls f(at) for each place of the row that is this thread's.
+//   for_each_segment(f)  calls f(segment) for each part that is on chip at once.
+//   keep(f)              remembers f(at), if the whole row is on chip.
+//   sum(...), max(v)     reduce over the row, and give all its threads the result.
+//   produce(f)           the last for_each, which writes every output that is present. It reads
+//                        before it writes, so an output may be one of the inputs.
+//
+// A place `at` has:
+//
+//   read(slot), write(slot, v), add_to(slot, v), column(), random_bits()
+//   rounded(slot, v)     v as the slot's dtype would hold it.
+//   inside(v, fill)      v, but `fill` in lanes beyond the row's end, where inputs read as 0.
+//   kept(), recall(f)    the remembered value; recall computes f(at) again if there is none.
+
+namespace warploom {
+
+WARPLOOM_INLINE constexpr bool has_activation(RowOp op) {
+  return op >= RowOp::kBiasActivation && op <= RowOp::kGateGradient;
+}
+
+template <RowOp kWhich, Activation kActivation, class Row>
+WARPLOOM_INLINE void run_row_op(Row& row) {
+  if constexpr (kWhich == RowOp::kNorm) normalise(row);
+  if constexpr (kWhich == RowOp::kNormGradient) normalise_gradient(row);
+  if constexpr (kWhich == RowOp::kSoftmax) softmax(row);
+  if constexpr (kWhich == RowOp::kSoftmaxGradient) softmax_gradient(row);
+  if constexpr (kWhich == RowOp::kCrossEntropy) cross_entropy(row);
+  if constexpr (kWhich == RowOp::kCrossEntropyGradient) cross_entropy_gradient(row);
+  if constexpr (kWhich == RowOp::kBiasActivation) bias_activation<kActivation>(row);
+  if constexpr (kWhich == RowOp::kBiasActivationGradient) {
+    bias_activation_gradient<kActivation>(row);
+  }
+  if constexpr (kWhich == RowOp::kGate) gate<kActivation>(row);
+  if constexpr (kWhich == RowOp::kGateGradient) gate_gradient<kActivation>(row);
+  if constexpr (kWhich == RowOp::kSelectRows) select_rows(row);
+  if constexpr (kWhich == RowOp::kAddRows) add_rows(row);
+}
+
+}  // namespace warploom

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "core/portable/base.h"
+
+// Moves of 1 to 16 aligned bytes between global memory and registers.
+
+namespace warploom {
+
+/// For data that is read once: it takes no room in L1. Keeps its order among loads and stores.
+template <int kBytes>
+WARPLOOM_INLINE void load_once(u32* words, const void* from) {
+  if constexpr (kBytes == 16) {
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from));
+  } else if constexpr (kBytes == 8) {
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(from));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
+  } else if constexpr (kBytes == 2) {
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(words[0]) : "l"(from));
+  } else {
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(words[0]) : "l"(from));
+  }
+}
+
+/// For data that the kernel never writes. The compiler may move the load, or drop it.
+template <int kBytes>
+WARPLOOM_INLINE void load_constant(u32* words, const void* from) {
+  if constexpr (kBytes == 16) {
+    const uint4 four = __ldg(static_cast<const uint4*>(from));
+    words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+  } else if constexpr (kBytes == 8) {
+    const uint2 two = __ldg(static_cast<const uint2*>(from));
+    words[0] = two.x, words[1] = two.y;
+  } else if constexpr (kBytes == 4) {
+    words[0] = __ldg(static_cast<const u32*>(from));
+  } else {
+    words[0] = __ldg(static_cast<const u16*>(from));
+  }
+}
+
+template <int kBytes>
+WARPLOOM_INLINE void store_global(void* to, const u32* words) {
+  if constexpr (kBytes == 16) {
+    asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]), "l"(to));
+  } else if constexpr (kBytes == 8) {
+    asm volatile("st.global.v2.u32 [%2], {%0, %1};" ::"r"(words[0]), "r"(words[1]), "l"(to));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("st.global.u32 [%1], %0;" ::"r"(words[0]), "l"(to));
+  } else {
+    asm volatile("st.global.u16 [%1], %0;" ::"r"(words[0]), "l"(to));
+  }
+}
+
+WARPLOOM_INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace warploom

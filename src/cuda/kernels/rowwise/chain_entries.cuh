@@ -1,0 +1,29 @@
+// Links the entries of an index that name the same target.
+//
+// Constants: kOrdered. Unless it is set, `first` must start as kNone.
+
+#include "cuda/kernels/ptx/launch.cuh"
+#include "cuda/kernels/rowwise/params.h"
+
+namespace warploom {
+
+extern "C" __global__ void rowwise_chain_entries(const __grid_constant__ RowIndex index) {
+  const int thread = blockIdx.x * kChainThreads + threadIdx.x;
+  let_next_kernel_start();
+  if constexpr (kOrdered) {
+    if (thread >= index.targets) return;
+    int first = RowIndex::kNone;
+#pragma unroll 8
+    for (int position = index.count - 1; position >= 0; --position) {
+      if (index.target_of(position) != thread) continue;
+      index.next[position] = first;
+      first = position;
+    }
+    index.first[thread] = first;
+  } else {
+    const int target = thread < index.count ? index.target_of(thread) : RowIndex::kNone;
+    if (target != RowIndex::kNone) index.next[thread] = atomicExch(index.first + target, thread);
+  }
+}
+
+}  // namespace warploom

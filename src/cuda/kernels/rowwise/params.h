@@ -1,0 +1,26 @@
+#pragma once
+
+#include "core/portable/rowwise/problem.h"
+
+namespace warploom {
+
+struct RowParams {
+  RowProblem problem;
+  /// Team t takes strip t % strips of row t / strips, and of every `row_step`-th row after it.
+  Divisor strips;
+  int row_step;
+  float* partial_sums[kRowSums];  ///< [row_step, width]: a row for each team of a strip.
+};
+
+constexpr int kSumColumns = 16;    ///< That a block of rowwise_sum_columns adds up.
+constexpr int kMostSumDepth = 64;  ///< Of threads for each column.
+
+struct ColumnSumParams {
+  const float* partial_sums[kRowSums];
+  RowOperand totals[kRowSums];
+  int rows, width;
+};
+
+constexpr int kChainThreads = 256;
+
+}  // namespace warploom

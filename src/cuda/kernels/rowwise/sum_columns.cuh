@@ -1,0 +1,34 @@
+// Adds up the teams' partial sums over rows, in a fixed order.
+
+#include "cuda/kernels/ptx/launch.cuh"
+#include "cuda/kernels/rowwise/params.h"
+#include "cuda/kernels/rowwise/piece.cuh"
+
+namespace warploom {
+
+extern "C" __global__ void __launch_bounds__(kSumColumns* kMostSumDepth)
+    rowwise_sum_columns(const __grid_constant__ ColumnSumParams params) {
+  __shared__ float of_threads[kMostSumDepth][kSumColumns];
+  const int strips = ceil_div(params.width, kSumColumns), which = blockIdx.x / strips;
+  const int across = threadIdx.x % kSumColumns, down = threadIdx.x / kSumColumns;
+  const int column = blockIdx.x % strips * kSumColumns + across, depth = blockDim.x / kSumColumns;
+  const float* sums = params.partial_sums[which] + lesser(column, params.width - 1);
+  wait_for_previous_kernel();
+
+  float sum = 0;
+#pragma unroll 8
+  for (int row = down; row < params.rows; row += depth) sum += sums[i64{row} * params.width];
+  of_threads[down][across] = sum;
+  __syncthreads();
+  if (down != 0 || column >= params.width) return;
+#pragma unroll 8
+  for (int other = 1; other < depth; ++other) sum += of_threads[other][across];
+
+  const RowOperand& total = params.totals[which];
+  Piece<1> rounded;
+  rounded.set(total.dtype, {sum});
+  rounded.store(total.dtype,
+                static_cast<char*>(total.data) + column * total.step * bytes_of(total.dtype));
+}
+
+}  // namespace warploom

@@ -1,0 +1,112 @@
+#include "cuda/rowwise.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "core/check.h"
+#include "cuda/kernels/rowwise/params.h"
+#include "cuda/rowwise/plan.h"
+
+namespace warploom::cuda {
+namespace {
+
+Kernel rowwise_kernel(const RowProblem& problem, const RowPlan& plan) {
+  const RowVariant& variant = problem.variant;
+  const auto type = [&](Slot slot) { return problem.operands[slot].dtype; };
+  const auto sums_type = [&](Slot slot) { return std::min(type(slot), 0); };  // Always float32.
+  return Kernel("cuda/kernels/rowwise/rowwise.cuh", "rowwise",
+                {{"kOp", static_cast<int>(variant.op)},
+                 {"kActivation", static_cast<int>(variant.activation)},
+                 {"kCentred", variant.centred},
+                 {"kLogarithm", variant.logarithm},
+                 {"kCausal", variant.causal},
+                 {"kSmoothed", variant.smoothed},
+                 {"kDropout", variant.dropout},
+                 {"kXType", type(kX)},
+                 {"kYType", type(kY)},
+                 {"kGradType", type(kGrad)},
+                 {"kWeightType", type(kWeight)},
+                 {"kBiasType", type(kBias)},
+                 {"kOutType", type(kOut)},
+                 {"kOutXType", type(kOutX)},
+                 {"kOutYType", type(kOutY)},
+                 {"kWeightSumsType", sums_type(kWeightGrad)},
+                 {"kBiasSumsType", sums_type(kBiasGrad)},
+                 {"kAxes", problem.axes},
+                 {"kAdjacent", plan.adjacent},
+                 {"kLanes", plan.lanes},
+                 {"kPieces", plan.pieces},
+                 {"kTeam", plan.team},
+                 {"kCluster", plan.cluster},
+                 {"kStreams", plan.streams},
+                 {"kPrefetches", plan.prefetches},
+                 {"kThreads", plan.threads},
+                 {"kResidentBlocks", plan.resident_blocks}});
+}
+
+void chain_entries(Queue& queue, RowIndex& index) {
+  index.first = queue.allocate<int>(index.targets);
+  index.next = queue.allocate<int>(index.count);
+  if (!index.ordered) queue.fill(index.first, index.targets, static_cast<u32>(RowIndex::kNone));
+  const Kernel kernel("cuda/kernels/rowwise/chain_entries.cuh", "rowwise_chain_entries",
+                      {{"kOrdered", index.ordered}});
+  const int threads = index.ordered ? index.targets : index.count;
+  queue.launch(kernel, {.blocks = ceil_div(threads, kChainThreads), .threads = kChainThreads},
+               index);
+}
+
+void sum_columns(Queue& queue, const RowParams& rows) {
+  constexpr int kRowsEach = 16, kLeastDepth = 2;
+  ColumnSumParams params{
+      .partial_sums = {}, .totals = {}, .rows = rows.row_step, .width = rows.problem.width};
+  i64 count = 0;
+  for (int sum = 0; sum < kRowSums; ++sum) {
+    if (rows.partial_sums[sum] == nullptr) continue;
+    params.partial_sums[count] = rows.partial_sums[sum];
+    params.totals[count++] = rows.problem.operands[kWeightGrad + sum];
+  }
+  const int depth =
+      clamped<int>(std::bit_ceil<u32>(params.rows / kRowsEach), kLeastDepth, kMostSumDepth);
+  queue.launch(Kernel("cuda/kernels/rowwise/sum_columns.cuh", "rowwise_sum_columns"),
+               {.blocks = count * ceil_div(params.width, kSumColumns),
+                .threads = depth * kSumColumns,
+                .overlaps_previous = true},
+               params);
+}
+
+}  // namespace
+
+void run_rows(Queue& queue, const RowProblem& problem) {
+  const RowPlan plan = plan_rows(problem, queue);
+  const int strips = plan.streams ? 1 : ceil_div(problem.width, plan.segment());
+  RowParams params{
+      .problem = problem, .strips = Divisor(strips), .row_step = problem.rows, .partial_sums = {}};
+
+  // To sum over rows, only as many teams run as fit at once, and each has a row of partial sums.
+  if (problem.operands[kWeightGrad].present() || problem.operands[kBiasGrad].present()) {
+    constexpr int kLeastRowsEach = 4;
+    const int resident =
+        queue.gpu().multiprocessors * plan.resident_blocks * plan.threads / plan.team;
+    params.row_step =
+        std::min(std::max(resident / strips, 1), ceil_div(problem.rows, kLeastRowsEach));
+    for (int sum = 0; sum < kRowSums; ++sum) {
+      if (!problem.operands[kWeightGrad + sum].present()) continue;
+      params.partial_sums[sum] = queue.allocate<float>(i64{params.row_step} * problem.width);
+    }
+  }
+  const i64 teams = i64{params.row_step} * strips;
+  if (teams > std::numeric_limits<int>::max() - plan.threads) {
+    fail<Unsupported>("the rows need ", teams, " teams of threads, more than a grid holds");
+  }
+  const bool adds_rows = problem.variant.op == RowOp::kAddRows;
+  if (adds_rows) chain_entries(queue, params.problem.index);
+  queue.launch(rowwise_kernel(problem, plan),
+               {.blocks = ceil_div(teams * plan.team, plan.threads),
+                .threads = plan.threads,
+                .overlaps_previous = adds_rows},
+               params);
+  sum_columns(queue, params);
+}
+
+}  // namespace warploom::cuda

@@ -1,0 +1,141 @@
+#include "ops/rowwise/lowering.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/rowwise.h"
+#include "cuda/rowwise.h"
+
+namespace warploom {
+namespace {
+
+static_assert(kBoolOperand == static_cast<int>(DType::kBool));
+static_assert(kMaxRowAxes == TensorView::kMaxRank - 1);
+
+/// Leaves kernels room to step past the end in an int.
+constexpr std::int64_t kMostOfAnAxis = (std::int64_t{1} << 31) - (1 << 24);
+
+int as_count(const Operation& op, std::int64_t count, const char* what) {
+  if (count > kMostOfAnAxis) {
+    fail<Unsupported>(op.name, ": got ", count, ' ', what, ", but the limit is ", kMostOfAnAxis);
+  }
+  return static_cast<int>(count);
+}
+
+bool is_vector(Slot slot) { return slot == kWeight || slot == kBias || slot >= kWeightGrad; }
+
+}  // namespace
+
+RowLowering::RowLowering(const char* op, RowVariant variant, const char* name,
+                         const TensorView& leader)
+    : op_{op, leader.device}, leader_name_(name), leader_(leader), problem_{.variant = variant} {
+  const Argument well_formed(op_, name, leader);
+  op_.require(leader.rank > 0, name, " has no axes, but needs [..., width]");
+  op_.require(variant.activation <= Activation::kSilu, "there is no activation number ",
+              static_cast<int>(variant.activation));
+  TensorView rows = leader;
+  --rows.rank;
+  problem_.rows = as_count(op_, rows.elements(), "rows");
+  problem_.width = as_count(op_, leader.shape[rows.rank], "columns");
+  problem_.inverse_width = static_cast<float>(1.0 / std::max(problem_.width, 1));
+}
+
+RowLowering& RowLowering::with(Slot slot, const char* name, const TensorView& tensor) {
+  return add(slot, name, tensor, leader_);
+}
+
+RowLowering& RowLowering::indexed(Slot slot, const char* name, const TensorView& tensor) {
+  op_.require(leader_.rank > 1, leader_name_, " has shape ", ShapeOf{leader_},
+              ", but needs [rows, ..., width]");
+  TensorView needed = leader_;
+  needed.shape[0] = tensor.shape[0];
+  return add(slot, name, tensor, needed);
+}
+
+RowLowering& RowLowering::add(Slot slot, const char* name, const TensorView& tensor,
+                              TensorView needed) {
+  const Argument argument(op_, name, tensor);
+  const bool is_mask = slot == kY && (problem_.variant.op == RowOp::kSoftmax ||
+                                      problem_.variant.op == RowOp::kSoftmaxGradient);
+  op_.require(tensor.dtype <= DType::kBFloat16 || (is_mask && tensor.dtype == DType::kBool), name,
+              " is ", tensor.dtype, ", but needs to be ", is_mask ? "bool, " : "",
+              "float32, float16 or bfloat16");
+  if (is_vector(slot)) {
+    argument.shape({problem_.width}, "[width]");
+  } else {
+    op_.require(tensor.rank == needed.rank &&
+                    std::equal(&needed.shape[0], &needed.shape[0] + needed.rank, &tensor.shape[0]),
+                name, " has shape ", ShapeOf{tensor}, ", but needs ", ShapeOf{needed}, " to match ",
+                leader_name_);
+    rows_[slot] = &tensor;
+  }
+  if (slot >= kOut) argument.writable();
+  problem_.operands[slot] = {.data = argument.address<void>(),
+                             .step = tensor.strides[tensor.rank - 1],
+                             .dtype = static_cast<int>(tensor.dtype)};
+  return *this;
+}
+
+RowLowering& RowLowering::with_index(const Index& index, const TensorView& selection,
+                                     const TensorView& whole, bool wraps) {
+  const Argument entries(op_, "index", index.entries);
+  entries.dtype(DType::kInt64).shape({selection.shape[0]}, "[count]").contiguous();
+  RowIndex& lowered = problem_.index;
+  lowered.entries = entries.address<const i64>();
+  lowered.count = as_count(op_, selection.shape[0], "indices");
+  lowered.targets = as_count(op_, whole.shape[0], "rows");
+  lowered.wraps = wraps;
+  lowered.ordered = index.deterministic;
+  for (int i = 0; op_.can_read() && i < lowered.count; ++i) {
+    op_.require(lowered.target_of(i) != RowIndex::kNone, "index[", i, "] is ", lowered.entries[i],
+                ", which is out of range for ", lowered.targets, " rows");
+  }
+  return *this;
+}
+
+Argument RowLowering::check_per_row(const char* name, const TensorView& tensor, DType dtype,
+                                    int each) const {
+  TensorView needed = leader_;
+  needed.dtype = dtype;
+  needed.shape[needed.rank - 1] = each;
+  if (each == 1) --needed.rank;
+  const Argument argument(op_, name, tensor);
+  argument.like(needed, "the rows").contiguous();
+  return argument;
+}
+
+void RowLowering::merge_row_axes() {
+  const bool is_indexed = problem_.index.entries != nullptr;
+  int axes = 0;
+  for (int axis = 0; axis + 1 < leader_.rank; ++axis) {
+    const int size = static_cast<int>(leader_.shape[axis]);
+    if (size == 1 && !(is_indexed && axis == 0)) continue;
+    bool merges = axes > (is_indexed ? 1 : 0);
+    for (int slot = 0; merges && slot < kSlots; ++slot) {
+      merges = rows_[slot] == nullptr ||
+               problem_.operands[slot].strides[axes - 1] == rows_[slot]->strides[axis] * size;
+    }
+    if (!merges) ++axes;
+    Divisor& merged = problem_.sizes[axes - 1];
+    merged = Divisor(merged.value() * size);
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (rows_[slot] != nullptr) {
+        problem_.operands[slot].strides[axes - 1] = rows_[slot]->strides[axis];
+      }
+    }
+  }
+  problem_.axes = std::max(axes, 1);
+}
+
+void RowLowering::run(const Context& context) {
+  if (problem_.width == 0) return;
+  if (problem_.rows > 0) merge_row_axes();  // Without rows, sums over them are still written.
+  if (op_.device.kind == Device::Kind::kCpu) {
+    cpu::run_rows(problem_, context);
+  } else {
+    cuda::Queue queue(op_.device.index, context);
+    cuda::run_rows(queue, problem_);
+  }
+}
+
+}  // namespace warploom
