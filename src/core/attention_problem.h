@@ -18,6 +18,7 @@ struct AttentionProblem {
   AttentionParts parts{};
   bool deterministic = false;
   CacheScales cache_scales{};
+  int least_queries = 0;  ///< A GPU leaves sequences with fewer to its decoding kernel.
 
   bool quantized() const { return static_cast<bool>(cache_scales.k); }
   int head_size() const { return static_cast<int>(q.shape[3]); }

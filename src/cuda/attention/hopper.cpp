@@ -84,8 +84,13 @@ class Launcher {
     const bool ragged = !problem_.parts.dense();
     params.schedule = planned.schedule;
     params.q = tile_source(queue_, problem_.q, tiles.query_rows, ragged);
-    params.k = tile_source(queue_, problem_.k, tiles.key_rows, ragged);
-    params.v = tile_source(queue_, problem_.v, tiles.key_rows, ragged);
+    if (is_paged(problem_)) {
+      params.k_pages = head_tensor(problem_.k);
+      params.v_pages = head_tensor(problem_.v);
+    } else {
+      params.k = tile_source(queue_, problem_.k, tiles.key_rows, ragged);
+      params.v = tile_source(queue_, problem_.v, tiles.key_rows, ragged);
+    }
     if (out_grad) params.out_grad = tile_source(queue_, out_grad, tiles.query_rows, ragged);
     if (tiles.bias_stages != 0) params.bias = bias_map(tiles.query_rows);
 
@@ -102,10 +107,8 @@ class Launcher {
                  {"kValueStages", tiles.value_stages},
                  {"kOutGradStages", tiles.out_grad_stages},
                  {"kBiasStages", tiles.bias_stages},
-                 {"kScratchBytes", tiles.scratch_bytes},
                  {"kSharedBytes", shared_bytes},
                  {"kProducerRegisters", tiles.producer_registers},
-                 {"kTakesTurns", tiles.takes_turns},
                  {"kX", tiles.x},  // TUNE
                  {"kSplit", split},
                  {"kSumsQueryGrad", tiles.query_grad == QueryGrad::kSummed},
@@ -143,7 +146,8 @@ class Launcher {
 }  // namespace
 
 bool serves_forward(const AttentionProblem& problem) {
-  if (problem.q.dtype == DType::kFloat32 || problem.parts.pages.entries != nullptr) return false;
+  if (problem.q.dtype == DType::kFloat32) return false;
+  if (is_paged(problem)) return has_ragged_map(problem.q);
   return problem.parts.dense() ||
          (has_ragged_map(problem.q) && has_ragged_map(problem.k) && has_ragged_map(problem.v));
 }

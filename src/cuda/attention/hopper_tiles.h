@@ -18,11 +18,9 @@ struct Tiles {
   int value_columns = 0;
   int query_stages = 2, key_stages = 2, value_stages = 2, out_grad_stages = 0;
   int bias_stages = 0;    ///< With none, a bias is read from global memory.
-  int scratch_bytes = 0;  ///< For each consumer warp.
   int kernel_bytes = 0;   ///< Of the shared memory that the kernel adds to the pipeline's.
   int producer_registers = 0;
   int x = 0;  // TUNE
-  bool takes_turns = false;
   QueryGrad query_grad = QueryGrad::kNone;
 
   int held_rows() const { return side == Side::kQueries ? query_rows : key_rows; }

@@ -14,6 +14,10 @@ struct BackwardCall {
   const AttentionGradients& gradients;
 };
 
+inline bool is_paged(const AttentionProblem& problem) {
+  return problem.parts.pages.entries != nullptr;
+}
+
 /// Whether the kernels' scores are bare products: kPlainScores in variant.cuh.
 inline bool has_plain_scores(const AttentionParts& parts) {
   return parts.scale > 0 && parts.bias.data == nullptr && parts.alibi == nullptr &&
@@ -35,7 +39,8 @@ inline Kernel attention_kernel(const char* file, const char* entry,
                                const AttentionProblem& problem) {
   const AttentionParts& parts = problem.parts;
   return attention_pass(file, entry, problem)
-      .with({{"kChunked", parts.band.chunk != 0},
+      .with({{"kPaged", is_paged(problem)},
+             {"kChunked", parts.band.chunk != 0},
              {"kPatterned", parts.pattern.offsets != nullptr},
              {"kBias", parts.bias.data != nullptr},
              {"kBiasDType", static_cast<int>(problem.bias ? problem.bias.dtype : problem.q.dtype)},

@@ -20,8 +20,7 @@ Kernel tiled_kernel(const char* file, const char* entry, const AttentionProblem&
                     const Plan& plan) {
   const Tiling& tiling = plan.tiling;
   return attention_kernel(file, entry, problem)
-      .with({{"kPaged", problem.parts.pages.entries != nullptr},
-             {"kRoleNumber", static_cast<int>(plan.role)},
+      .with({{"kRoleNumber", static_cast<int>(plan.role)},
              {"kPieces", plan.sizes.pieces},
              {"kOwnRows", tiling.own_rows},
              {"kStepRows", tiling.step_rows},

@@ -72,6 +72,7 @@ void list_tiles(Queue& queue, const AttentionProblem& problem, const ScheduleReq
   params.parts = problem.parts;
   params.side = request.side;
   params.tile_rows = request.tile_rows;
+  params.least_queries = problem.least_queries;
   params.capacity = as_count(most_tiles(problem, request.side, request.tile_rows));
   params.granule_rows = request.granule_rows;
   params.in_order = request.in_order;

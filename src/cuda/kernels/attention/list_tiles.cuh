@@ -10,16 +10,6 @@ namespace warploom {
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kBuckets = 128;  // Four to each doubling of a walk's length.
 
-/// The sum of `value` over the lanes up to this one.
-WARPLOOM_INLINE i64 running_lane_sum(i64 value) {
-#pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const i64 below = __shfl_up_sync(kAllLanes, value, step);
-    if (lane() >= step) value += below;
-  }
-  return value;
-}
-
 /// Returns `total` plus the values of the threads before this one, and adds them all to `total`.
 WARPLOOM_INLINE i64 claim_in_order(i64& total, int value) {
   __shared__ i64 warp_sums[kWarps];
@@ -50,7 +40,8 @@ WARPLOOM_INLINE void for_each_sequence(const TileListParams& params, Visit visit
     const int own = by_query ? tile.queries.length : tile.keys.length;
     const int walked = by_query ? tile.keys.length : tile.queries.length;
 
-    int tiles = exists ? max(ceil_div(own, params.tile_rows), 1) : 0;
+    const bool wanted = exists && tile.queries.length >= params.least_queries;
+    int tiles = wanted ? max(ceil_div(own, params.tile_rows), 1) : 0;
     if (params.granule_rows != 0) {
       const int granules = exists ? max(ceil_div(tile.queries.length, params.granule_rows), 1) : 0;
       const i64 granule = claim_in_order(granules_used, granules);

@@ -10,8 +10,9 @@ class FragmentMask {
   static constexpr int kWordColumns = 32 * kQuad, kWords = ceil_div(kColumns, kWordColumns);
 
  public:
-  template <Side kSide>
-  WARPLOOM_INLINE explicit FragmentMask(const ScorePlace<kSide>& place) {
+  template <class Place>
+  WARPLOOM_INLINE explicit FragmentMask(const Place& place) {
+    constexpr Side kSide = Place::kRowSide;
     const Visibility visibility = place.visibility();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -48,8 +49,8 @@ class FragmentMask {
   u32 bits_[2][kWords];
 };
 
-template <Side kSide, int kColumns>
-WARPLOOM_INLINE void apply_mask(Fragment<kColumns>& scores, const ScorePlace<kSide>& place) {
+template <class Place, int kColumns>
+WARPLOOM_INLINE void apply_mask(Fragment<kColumns>& scores, const Place& place) {
   if (any_lane(place.step.is(Step::kMasked))) FragmentMask<kColumns>(place).hide(scores);
 }
 

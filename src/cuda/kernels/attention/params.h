@@ -48,6 +48,7 @@ struct TileListParams {
   AttentionParts parts;
   Side side;
   int tile_rows, capacity;
+  int least_queries;  ///< Sequences with fewer get no tile.
   int granule_rows, granule_capacity;  ///< With no granule rows, tiles get no granule.
   bool in_order;
   Tile* listed;

@@ -8,16 +8,16 @@ using BiasElement = TypeOf<kBiasDType>;
 
 /// Reads the bias straight from global memory, whatever its type and strides.
 struct GlobalBias {
-  template <Side kSide, int kColumns>
-  WARPLOOM_INLINE void add_to(Fragment<kColumns>& scores, const ScorePlace<kSide>& place) const {
+  template <class Place, int kColumns>
+  WARPLOOM_INLINE void add_to(Fragment<kColumns>& scores, const Place& place) const {
     const BiasTable& table = place.parts.bias;
     const Visibility lengths = place.visibility();
-    const BiasElement* origin = static_cast<const BiasElement*>(table.data) +
-                                table.origin(place.work.queries, place.work.keys, place.step.head);
     scores.transform([&](float score, int i) {
       const int query = place.query(i), key = place.key(i);
       const bool inside = query < lengths.queries && key < lengths.keys;
-      const BiasElement* at = origin + query * table.query_stride + key * table.key_stride;
+      const BiasElement* at = static_cast<const BiasElement*>(table.data) +
+                              table.origin(place.work.queries, place.work.keys, place.head(i)) +
+                              query * table.query_stride + key * table.key_stride;
       return biased(score, inside ? *at : BiasElement{});
     });
   }
@@ -34,9 +34,9 @@ struct GlobalBias {
 
 /// Turns products of queries and keys into scores, in the units of score_scale(). Returns the soft
 /// cap's derivative.
-template <Side kSide, int kColumns, class Bias>
+template <class Place, int kColumns, class Bias>
 WARPLOOM_INLINE Fragment<kColumns> modify_scores(Fragment<kColumns>& scores,
-                                                 const ScorePlace<kSide>& place, const Bias& bias) {
+                                                 const Place& place, const Bias& bias) {
   const AttentionParts& parts = place.parts;
   Fragment<kColumns> cap_slopes{};
   if constexpr (kSoftcap) {
@@ -51,11 +51,12 @@ WARPLOOM_INLINE Fragment<kColumns> modify_scores(Fragment<kColumns>& scores,
   }
   if constexpr (kBias) bias.add_to(scores, place);
   if constexpr (kAlibi) {
-    // One conversion serves the fragment: floats count exactly up to 2^24.
-    const float corner = place.query(0) + place.visibility().offset() - place.key(0);
+    constexpr int kColumnSign = Place::kRowSide == Side::kQueries ? -1 : 1;
     scores.transform([&](float score, int i) {
-      const int moved = (row_of(i) - column_of(i)) * (kSide == Side::kQueries ? 1 : -1);
-      return fmaf(-place.step.alibi, fabsf(corner + moved), score);
+      // One conversion serves a row: floats count exactly up to 2^24.
+      const int first = 2 * half_of(i);
+      const float distance = place.query(first) + place.visibility().offset() - place.key(first);
+      return fmaf(-place.alibi(i), fabsf(distance + kColumnSign * column_of(i)), score);
     });
   }
   return cap_slopes;

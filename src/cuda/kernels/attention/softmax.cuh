@@ -4,7 +4,45 @@
 
 namespace warploom {
 
-/// The end of a softmax, for a thread's two rows.
+/// The end of one row's softmax.
+struct RowTotals {
+  float output_scale, lse, lse_residual;
+};
+
+/// Part of one row's softmax: the sum of its weights, which are relative to `maximum`.
+struct alignas(8) SoftmaxRow {
+  float maximum = -infinity(), sum = 0;
+
+  /// The maximum, but never minus infinity, which would meet itself in a subtraction.
+  WARPLOOM_INLINE float origin() const { return maximum == -infinity() ? 0 : maximum; }
+
+  /// What makes its weights relative to the maximum of `later`, which is no smaller.
+  WARPLOOM_INLINE float correction_to(const SoftmaxRow& later, const AttentionParts& parts) const {
+    return fast_exp2((maximum - later.origin()) * score_unit(parts));
+  }
+
+  /// Adds up the shares that the lanes of a quad hold.
+  WARPLOOM_INLINE SoftmaxRow across_quad() const { return {maximum, lane_sum<kQuad>(sum)}; }
+
+  WARPLOOM_INLINE RowTotals finish(const AttentionParts& parts, int head) const {
+    // The true maximum is top * scale: the product is left to multiply-adds, which keep it whole.
+    float top = origin(), scale = score_scale(parts), total = sum, share = 1;
+    if (parts.sinks != nullptr) {
+      const float sink = parts.sinks[head], lead = fmaf(top, -scale, sink);
+      const bool sink_leads = sum == 0 ? sink != -infinity() : lead > 0;
+      const float lesser_weight = fast_exp(-fabsf(lead));
+      if (sink_leads) share = lesser_weight, top = sink, scale = 1;
+      total = fmaf(sum, share, sink_leads ? 1 : lesser_weight);
+    }
+    const float log_total = fast_log(total), lse = fmaf(top, scale, log_total);
+    const bool empty = total == 0;
+    return {.output_scale = empty ? 0 : share * keep_scale(parts) * fast_reciprocal(total),
+            .lse = lse,
+            .lse_residual = empty ? 0 : fmaf(top, scale, -lse) + log_total};
+  }
+};
+
+/// The RowTotals of a thread's two rows in a fragment.
 struct SoftmaxTotals {
   float output_scale[2];
   float lse[2], lse_residual[2];
@@ -26,7 +64,7 @@ struct SoftmaxTotals {
 
 /// The running softmax of a thread's two rows.
 ///
-/// Any number near a row's maximum serves to keep exponentials in range, so `maximum_` moves only
+/// Any number near a row's maximum serves to keep exponentials in range, so the one in use moves only
 /// when a score passes it by kSlack. Most tiles then need no shuffle, and no rescaling of the output.
 class Softmax {
   // In exponents of two. Weights stay far below fp16's 65504; in float32 the largest must also have
@@ -44,17 +82,16 @@ class Softmax {
   /// The two halves of absorb(). The second has no branch, so it can interleave with a product.
   template <int kColumns>
   WARPLOOM_INLINE void follow_maximum(Fragment<kColumns>& scores, const AttentionParts& parts) {
-    const float unit = score_unit(parts);
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < scores.kSize; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
     const float top[2] = {fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])};
 
-    const float lead = fmaxf(top[0] - maximum_[0], top[1] - maximum_[1]);
-    const auto from_origin = [&](float score, int i) { return score - origin(half_of(i)); };
-    moved_ = any_lane(lead * unit > kSlack || large_);
+    const float rise = fmaxf(top[0] - rows_[0].maximum, top[1] - rows_[1].maximum);
+    const auto from_origin = [&](float score, int i) { return score - rows_[half_of(i)].origin(); };
+    moved_ = any_lane(rise * score_unit(parts) > kSlack || large_);
     if (moved_) {
-      move_maximum(top, unit);
+      move_maximum(top, parts);
       if (large_) scores.transform(from_origin);
     }
     if (kFloat32) scores.transform(from_origin);
@@ -64,7 +101,7 @@ class Softmax {
     const float unit = score_unit(parts);
     scores.transform([&](float score, int i) {
       const float weight = fast_exp2(fmaf(score, unit, -shift_[half_of(i)]));
-      sum_[half_of(i)] += weight;
+      rows_[half_of(i)].sum += weight;
       return weight;
     });
   }
@@ -74,49 +111,33 @@ class Softmax {
     if (moved_) output.scale_rows(correction_);
   }
 
+  /// The sum is this thread's share.
+  WARPLOOM_INLINE const SoftmaxRow& row(int half) const { return rows_[half]; }
+
   WARPLOOM_INLINE SoftmaxTotals finish(const AttentionParts& parts, int head) const {
-    SoftmaxTotals totals;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float sum = lane_sum<kQuad>(sum_[half]), share = 1;
-      // The true maximum is top * scale: the product is left to multiply-adds, which keep it whole.
-      float top = origin(half), scale = score_scale(parts);
-      if (parts.sinks != nullptr) {
-        const float sink = parts.sinks[head], lead = fmaf(top, -scale, sink);
-        const bool sink_leads = sum == 0 ? sink != -infinity() : lead > 0;
-        const float lesser_weight = fast_exp(-fabsf(lead));
-        if (sink_leads) share = lesser_weight, top = sink, scale = 1;
-        sum = fmaf(sum, share, sink_leads ? 1 : lesser_weight);
-      }
-      const float log_sum = fast_log(sum), lse = fmaf(top, scale, log_sum);
-      totals.output_scale[half] = sum == 0 ? 0 : share * keep_scale(parts) * fast_reciprocal(sum);
-      totals.lse[half] = lse;
-      totals.lse_residual[half] = sum == 0 ? 0 : fmaf(top, scale, -lse) + log_sum;
-    }
-    return totals;
+    const RowTotals near = rows_[0].across_quad().finish(parts, head);
+    const RowTotals far = rows_[1].across_quad().finish(parts, head);
+    return {{near.output_scale, far.output_scale},
+            {near.lse, far.lse},
+            {near.lse_residual, far.lse_residual}};
   }
 
  private:
-  /// The maximum, but never minus infinity, which would meet itself in a subtraction.
-  WARPLOOM_INLINE float origin(int half) const {
-    return maximum_[half] == -infinity() ? 0 : maximum_[half];
-  }
-
-  WARPLOOM_INLINE void move_maximum(const float (&top)[2], float unit) {
+  WARPLOOM_INLINE void move_maximum(const float (&top)[2], const AttentionParts& parts) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float before = maximum_[half];
-      maximum_[half] = fmaxf(before, lane_max<kQuad>(top[half]));
-      correction_[half] = fast_exp2((before - origin(half)) * unit);
-      sum_[half] *= correction_[half];
-      shift_[half] = origin(half) * unit;
+      const SoftmaxRow before = rows_[half];
+      rows_[half].maximum = fmaxf(before.maximum, lane_max<kQuad>(top[half]));
+      correction_[half] = before.correction_to(rows_[half], parts);
+      rows_[half].sum *= correction_[half];
+      shift_[half] = rows_[half].origin() * score_unit(parts);
     }
     large_ = !kFloat32 && any_lane(fmaxf(fabsf(shift_[0]), fabsf(shift_[1])) > kLargeExponent);
     if (large_ || kFloat32) shift_[0] = shift_[1] = 0;
   }
 
-  float maximum_[2] = {-infinity(), -infinity()};
-  float shift_[2] = {0, 0}, sum_[2] = {0, 0}, correction_[2] = {1, 1};
+  SoftmaxRow rows_[2];
+  float shift_[2] = {0, 0}, correction_[2] = {1, 1};
   bool moved_ = false, large_ = false;
 };
 

@@ -111,6 +111,8 @@ class Walk {
 /// Where a warp's fragment of scores lies. Its rows run along kSide.
 template <Side kSide>
 struct ScorePlace {
+  static constexpr Side kRowSide = kSide;
+
   const AttentionParts& parts;
   const Work& work;
   const Step& step;
@@ -124,6 +126,8 @@ struct ScorePlace {
   WARPLOOM_INLINE int column(int i) const { return first_column() + lane_column() + column_of(i); }
   WARPLOOM_INLINE int query(int i) const { return kSide == Side::kQueries ? row(i) : column(i); }
   WARPLOOM_INLINE int key(int i) const { return kSide == Side::kQueries ? column(i) : row(i); }
+  WARPLOOM_INLINE int head(int) const { return step.head; }
+  WARPLOOM_INLINE float alibi(int) const { return step.alibi; }
 };
 
 }  // namespace warploom

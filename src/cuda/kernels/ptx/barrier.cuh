@@ -25,6 +25,11 @@ class Barrier {
                  : "memory");
   }
 
+  /// Arrives when the cp.async copies that this thread has started are done.
+  WARPLOOM_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   /// Returns once the phase with this parity has ended. The phase before the first has parity 1.
   WARPLOOM_INLINE void wait(u32 parity) const {
     asm volatile(

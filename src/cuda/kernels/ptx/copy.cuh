@@ -23,6 +23,24 @@ WARPLOOM_INLINE void start_copy(u32 to, const void* from, bool exists = true) {
 #undef WARPLOOM_COPY
 }
 
+/// As start_copy, for 4 bytes.
+WARPLOOM_INLINE void start_word_copy(u32 to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.ca.shared.global.L2::128B [%0], [%1], 4, absent; }"
+      :
+      : "r"(to), "l"(from), "r"(u32{exists}));
+}
+
+/// Makes one batch of the copies that this thread has started since the last.
+WARPLOOM_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's batches but the latest kPending.
+template <int kPending>
+WARPLOOM_INLINE void wait_for_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 /// Waits for this thread's copies. Other threads see them after a barrier.
 WARPLOOM_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

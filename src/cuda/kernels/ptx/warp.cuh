@@ -15,8 +15,8 @@ WARPLOOM_INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 WARPLOOM_INLINE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
 /// Reductions over aligned runs of kLanes lanes. Every lane gets the result.
-template <int kLanes>
-WARPLOOM_INLINE float lane_sum(float value) {
+template <int kLanes, class T>
+WARPLOOM_INLINE T lane_sum(T value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;
@@ -27,6 +27,16 @@ WARPLOOM_INLINE float lane_max(float value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) {
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
+/// The sum of `value` over the lanes up to this one.
+WARPLOOM_INLINE i64 running_lane_sum(i64 value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const i64 below = __shfl_up_sync(kAllLanes, value, step);
+    if (lane() >= step) value += below;
   }
   return value;
 }

@@ -67,8 +67,9 @@ WARPLOOM_INLINE void store(const GlobalRows<float>& to, const Fragment<kColumns>
 }
 
 /// Quads trade pairs so that each lane writes 16 bytes: 4-byte stores would fill half a sector.
-template <class T, int kColumns>
-WARPLOOM_INLINE void store(const GlobalRows<T>& to, const Fragment<kColumns>& from) {
+template <template <class> class Rows, class T, int kColumns>
+  requires(sizeof(T) == 2)
+WARPLOOM_INLINE void store(const Rows<T>& to, const Fragment<kColumns>& from) {
   const auto packed = rounded<T>(from);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

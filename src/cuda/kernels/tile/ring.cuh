@@ -53,6 +53,14 @@ class Ring {
     return full;
   }
 
+  /// A thread has started its cp.async copies to the slot, and moves on. The ring needs a writer for
+  /// each such thread, and one more: the `leader`, whose own stores become visible too.
+  WARPLOOM_INLINE void promise_copies(bool leader) {
+    barriers().full.arrive_after_copies();
+    barriers().full.arrive(leader);
+    ++turn_;
+  }
+
   /// A warp has stored its part of the slot, and moves on.
   WARPLOOM_INLINE void publish() {
     __syncwarp();

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/kernels/ptx/matrix_move.cuh"
-#include "cuda/kernels/tile/global_rows.cuh"
+#include "cuda/kernels/tile/fragment.cuh"
 
 namespace warploom {
 
@@ -67,36 +67,5 @@ class alignas(1024) SwizzledTile {
  private:
   char bytes_[kPanels * kPanelBytes];
 };
-
-template <class T>
-using WarpPanel = SwizzledTile<T, kFragmentRows, kPanelColumns>;
-
-/// Stores a fragment in whole cache lines, by way of shared memory that only this warp uses.
-template <class T, int kColumns>
-WARPLOOM_INLINE void store(const GlobalRows<T>& to, const Fragment<kColumns>& from,
-                           WarpPanel<T>& through) {
-  constexpr int kLanesPerRow = kPanelColumns / 8, kRowsAtOnce = kWarpSize / kLanesPerRow;
-  const auto packed = rounded<T>(from);
-  const int first_row = lane() / kLanesPerRow, piece = lane() % kLanesPerRow * 8;
-  T* corner = to.at(first_row, piece);
-#pragma unroll
-  for (int first = 0; first < kColumns; first += kPanelColumns) {
-    __syncwarp();
-#pragma unroll
-    for (int column = first; column < lesser(first + kPanelColumns, kColumns); column += 16) {
-      // A last block of 8 columns is stored twice over.
-      const u32 *near = packed.pairs + column / 4, *far = column + 8 < kColumns ? near + 2 : near;
-      const u32 pairs[4] = {near[0], near[1], far[0], far[1]};
-      through.store_block(0, column - first, pairs);
-    }
-    __syncwarp();
-#pragma unroll
-    for (int rows = 0; rows < kFragmentRows; rows += kRowsAtOnce) {
-      const int row = rows + first_row, column = first + piece;
-      store_if(column < kColumns && to.holds(row, column), corner + rows * to.stride + first,
-               through.piece(row, piece));
-    }
-  }
-}
 
 }  // namespace warploom

@@ -49,7 +49,6 @@ class ForwardConsumer : Consumer {
       const Step step = start_products(scores);
       wait_for<1>(scores);
       to_weights(scores, step);
-      if (kX & 1) pin(scores), v.wait();
       wait_for_output();
       weights_ = kept(scores);
       softmax_.rescale(output_);
@@ -79,11 +78,13 @@ class ForwardConsumer : Consumer {
   }
 
   WARPLOOM_INLINE void start_scores(Scores& scores) {
+    if (kPaged && !(kX & 1)) publish_to_async_readers();
     start_multiply(scores, q.slot().view<kGroupRows>(group_row()), transposed(k.slot().view()));
   }
 
   WARPLOOM_INLINE void start_output() {
     v.wait();
+    if (kPaged && !(kX & 1)) publish_to_async_readers();
     start_accumulate(output_, weights_, v.slot().view());
   }
 
@@ -120,19 +121,16 @@ class ForwardConsumer : Consumer {
   }
 
   WARPLOOM_INLINE void store_output(const Work& work, const SoftmaxTotals& totals) {
-    if ((kX & 2) && totals.output_scale[0] != 12345.f) return;
     output_.scale_rows(totals.output_scale);
-    store_result(rows_from<Element, kValueSize>(params_.outputs.out, work.queries, work.head,
+    store(rows_from<Element, kValueSize>(params_.outputs.out, work.queries, work.head,
                                                 work.first + warp_row(), value_column(work)),
                  output_);
   }
 
   // Warpgroups take turns at the tensor cores, so that one's softmax hides behind another's products.
-  WARPLOOM_INLINE void take_turn() const {
-    if (kTakesTurns) meet_at<2 * kGroupThreads>(1 + group());
-  }
+  WARPLOOM_INLINE void take_turn() const { meet_at<2 * kGroupThreads>(kTurnBarriers + group()); }
   WARPLOOM_INLINE void pass_turn() const {
-    if (kTakesTurns) arrive_at<2 * kGroupThreads>(group() + 1 == kGroups ? 1 : group() + 2);
+    arrive_at<2 * kGroupThreads>(kTurnBarriers + (group() + 1 == kGroups ? 0 : group() + 1));
   }
 
   const Work* work_;

@@ -22,9 +22,15 @@ constexpr bool kQueryGrad = kSumsQueryGrad || kStoresQueryGrad;
 using ScoreGradTile = SwizzledTile<Element, kKeyRows, kQueryRows>;
 using ScoreGradRing = Ring<ScoreGradTile, kQueryGrad ? 2 : 0, PipelineEnd>;
 
+/// A warp's rows of dQ, on their way to the sums.
+struct StagedShare {
+  float4 values[kShareColumns / 8][kWarpSize];
+};
+using StagedShares = SharedArray<StagedShare, kSumsQueryGrad ? kConsumerWarps : 0, ScoreGradRing>;
+
 class KeyGradientConsumer : Consumer {
  public:
-  static constexpr int kSharedEnd = ScoreGradRing::kEnd;
+  static constexpr int kSharedEnd = StagedShares::kEnd;
   WARPLOOM_INLINE static void init_rings() { ScoreGradRing::init(kConsumerWarps, kConsumerWarps); }
 
   using Consumer::Consumer;
@@ -45,7 +51,7 @@ class KeyGradientConsumer : Consumer {
       k.release();
       if constexpr (kQueryGrad) deliver_query_grad(share, work);
     }
-    free_scratch();
+    if (kSumsQueryGrad) wait_for_bulk_reads();
   }
 
  private:
@@ -117,16 +123,17 @@ class KeyGradientConsumer : Consumer {
     const int row = lagging_row_ + warp_row() % kQueryRows, column = share_column();
     if constexpr (kStoresQueryGrad) {
       share.scale(parts_.scale);
-      store_result(
+      store(
           rows_from<Element, kHeadSize>(params_.q_grad, work.queries, lagging_head_, row, column),
           share);
     } else {
       const int columns = min(kHeadSize - column, kShareColumns);
-      float4* staged = Scratches::at(warp_).sums;
-      free_scratch();
+      auto& staged = StagedShares::at(warp_).values;
+      wait_for_bulk_reads();
+      __syncwarp();
 #pragma unroll
       for (int i = 0; i < share.kSize; i += 4) {
-        staged[i / 4 * kWarpSize + lane()] = {share[i], share[i + 1], share[i + 2], share[i + 3]};
+        staged[i / 4][lane()] = {share[i], share[i + 1], share[i + 2], share[i + 3]};
       }
       publish_to_async_readers();
       __syncwarp();
@@ -137,18 +144,12 @@ class KeyGradientConsumer : Consumer {
     }
   }
 
-  WARPLOOM_INLINE void free_scratch() const {
-    if (kSumsQueryGrad) wait_for_bulk_reads();
-    __syncwarp();
-  }
-
   WARPLOOM_INLINE void store_key_grads(const Work& work) {
     const int row = work.first + warp_row();
-    free_scratch();
     v_grad_.scale(keep_scale(parts_));
-    store_result(key_grad_rows<kSplit, kValueSize>(params_.v_grad, work, row), v_grad_);
+    store(key_grad_rows<kSplit, kValueSize>(params_.v_grad, work, row), v_grad_);
     k_grad_.scale(parts_.scale);
-    store_result(key_grad_rows<kSplit, kHeadSize>(params_.k_grad, work, row), k_grad_);
+    store(key_grad_rows<kSplit, kHeadSize>(params_.k_grad, work, row), k_grad_);
   }
 
   Fragment<kHeadSize> k_grad_;

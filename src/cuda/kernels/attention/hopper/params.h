@@ -20,6 +20,7 @@ struct TileSource {
 
 struct HopperParams {
   TileSource q, k, v, out_grad;
+  HeadTensor k_pages, v_pages;  ///< In place of k and v, when they are paged.
   TensorMap bias;  ///< (key, query, head, batch)
   AttentionParts parts;
   Schedule schedule;

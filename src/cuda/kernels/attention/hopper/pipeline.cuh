@@ -19,6 +19,9 @@ constexpr int kStepStages = kHoldsQueries ? kKeyStages : kQueryStages;
 constexpr bool kBackward = kOutGradStages > 0;
 constexpr int kConsumerWarps = kGroups * kGroupWarps, kThreads = (kGroups + 1) * kGroupThreads;
 
+// Named barriers.
+constexpr int kTicketBarrier = 1, kTurnBarriers = 2;
+
 using QueryTile = SwizzledTile<Element, kQueryRows, kHeadSize>;
 using KeyTile = SwizzledTile<Element, kKeyRows, kHeadSize>;
 using ValueTile = SwizzledTile<Element, kKeyRows, kValueColumns>;
@@ -29,21 +32,15 @@ struct alignas(16) StatisticsTile {
   float rows[kStatistics][kQueryRows];
 };
 
-/// For one consumer warp's results on their way out.
-union WarpScratch {
-  WarpPanel<Element> panel;
-  float4 sums[greater<int>(kScratchBytes / sizeof(float4), 1)];
-};
-
 // A Work is read until its results are stored, which may be during the next work but one.
 constexpr int kWorkSlots = 4;
 static_assert(kWorkSlots >= kHeldStages + 2);
 
 using Works = SharedArray<Work, kWorkSlots, RingBarriers>;
-using Steps = SharedArray<Step, kStepStages, Works>;
+using SharedTicket = SharedArray<int, kPaged ? 1 : 0, Works>;
+using Steps = SharedArray<Step, kStepStages, SharedTicket>;
 using StepStatistics = SharedArray<StatisticsTile, kHoldsQueries ? 0 : kQueryStages, Steps>;
-using Scratches = SharedArray<WarpScratch, kScratchBytes != 0 ? kConsumerWarps : 0, StepStatistics>;
-using QueryRing = Ring<QueryTile, kQueryStages, BeforeRings<Scratches>>;
+using QueryRing = Ring<QueryTile, kQueryStages, BeforeRings<StepStatistics>>;
 using KeyRing = Ring<KeyTile, kKeyStages, QueryRing>;
 using ValueRing = Ring<ValueTile, kValueStages, KeyRing>;
 using OutGradRing = Ring<OutGradTile, kOutGradStages, ValueRing>;
@@ -124,15 +121,6 @@ class Consumer : protected Pipeline {
 
   WARPLOOM_INLINE auto bias_reader() {
     if constexpr (kBiasStages > 0) return SharedBias{bias}; else return GlobalBias{};
-  }
-
-  template <class T, int kColumns>
-  WARPLOOM_INLINE void store_result(const GlobalRows<T>& to, const Fragment<kColumns>& from) const {
-    if constexpr (kScratchBytes != 0 && kSame<T, Element>) {
-      store(to, from, Scratches::at(warp_).panel);
-    } else {
-      store(to, from);
-    }
   }
 
   const HopperParams& params_;

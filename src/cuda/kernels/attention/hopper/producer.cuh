@@ -1,8 +1,10 @@
 #pragma once
 
 #include "cuda/kernels/attention/hopper/pipeline.cuh"
+#include "cuda/kernels/attention/cache.cuh"
 #include "cuda/kernels/ptx/launch.cuh"
 #include "cuda/kernels/ptx/tma.cuh"
+#include "cuda/kernels/tile/group_gather.cuh"
 
 namespace warploom {
 
@@ -41,7 +43,9 @@ WARPLOOM_INLINE void load(TileRing& ring, const TileSource& source, const TileCo
   fill(ring, source.map, coordinates(source, at));
 }
 
-/// The one thread that draws tickets, walks them, and loads tiles in the order of their use.
+/// Draws tickets, walks them, and loads tiles in the order of their use. One thread does it all,
+/// unless keys are paged: TMA would need a copy for each page, so then its whole warpgroup follows
+/// it, and gathers the rows of K and V.
 class Producer : Pipeline {
  public:
   WARPLOOM_INLINE explicit Producer(const HopperParams& params) : params_(params) {}
@@ -55,8 +59,11 @@ class Producer : Pipeline {
       } else {
         walk_queries(work);
       }
+      if (kPaged) share_ticket();
     }
     load_late_values();
+    if (kPaged) wait_for_copies();
+    if (!leads()) return;
     held().acquire();
     work_slot().head = kNoWork;
     held().promise(0);
@@ -69,15 +76,29 @@ class Producer : Pipeline {
   // wait for the work before to end lets the first step's tile pass.
   static constexpr bool kHeldGoesFirst = kHeldStages > 1;
 
+  /// A tile of K or V: TMA's coordinates, or the row that this thread finds for the gather.
+  WARPLOOM_INLINE auto find(const TileSource& source, const HeadTensor& pages, const Work& work,
+                            const TileCorner& at) const {
+    if constexpr (kPaged) {
+      const int key = at.row + row_to_find<kKeyRows>();
+      const CacheRow row(params_.parts, work, key, key < work.keys.length);
+      return row.in<Element>(pages, at.head, at.column);
+    } else {
+      return coordinates(source, at);
+    }
+  }
+
   /// From the last key to the first: under a causal mask the largest scores tend to come first.
   WARPLOOM_INLINE void walk_keys(const Work& work) {
     const TileWalk walk(params_.parts, work, work.head);
     const int kv_head = params_.heads_per_kv.divide(work.head).quotient;
     if (kHeldGoesFirst) load_held(work);
     for (int index = walk.size() - 1; index >= 0; --index) {
-      const Step step = begin_step(walk[index], index == 0);
+      const Step step = walk[index];
       const TileCorner keys{work.keys, kv_head, step.first};
-      fill(k, params_.k.map, coordinates(params_.k, keys));
+      const auto key_tile = find(params_.k, params_.k_pages, work, keys);
+      begin_step(step, index == 0);
+      fill_keys(k, params_.k, key_tile, kHeadSize);
       load_late_values();
       if (index == walk.size() - 1) {
         if (!kHeldGoesFirst) load_held(work);
@@ -86,8 +107,9 @@ class Producer : Pipeline {
       if constexpr (kBackward) {
         load(v, params_.v, keys);
       } else {
-        late_values_ = coordinates(params_.v, {work.keys, kv_head, step.first, value_column(work)});
-        has_late_values_ = true;
+        const TileCorner values{work.keys, kv_head, step.first, value_column(work)};
+        late_values_ = find(params_.v, params_.v_pages, work, values);
+        late_columns_ = kValueSize - values.column;
       }
       load_bias(work, step);
     }
@@ -105,7 +127,8 @@ class Producer : Pipeline {
       TileWalk walk(params_.parts, work, head);
       if (kSplit) walk.keep_share(row_split, splits.row_splits);
       for (int index = walk.size() - 1; index >= 0; --index) {
-        const Step step = begin_step(walk[index], index == 0 && head == first_head);
+        const Step step = walk[index];
+        begin_step(step, index == 0 && head == first_head);
         load_queries(work, step);
         if (starting) {
           load(v, params_.v, {work.keys, work.head, work.first});
@@ -118,7 +141,27 @@ class Producer : Pipeline {
     }
   }
 
+  WARPLOOM_INLINE static bool leads() { return !kPaged || threadIdx.x == 0; }
+
+  WARPLOOM_INLINE void share_ticket() {
+    if (leads()) SharedTicket::at(0) = ticket_;
+    meet_at<kGroupThreads>(kTicketBarrier);
+    ticket_ = uniform(SharedTicket::at(0));
+    meet_at<kGroupThreads>(kTicketBarrier);
+  }
+
+  template <class TileRing, class From>
+  WARPLOOM_INLINE static void fill_keys(TileRing& ring, const TileSource& source, From from,
+                                        int columns) {
+    if constexpr (kPaged) {
+      gather_into(ring, from, columns);
+    } else {
+      fill(ring, source.map, from);
+    }
+  }
+
   WARPLOOM_INLINE void load_held(const Work& work) {
+    if (!leads()) return;
     const TileSource& source = kHoldsQueries ? params_.q : params_.k;
     held().acquire();
     work_slot() = work;
@@ -127,14 +170,11 @@ class Producer : Pipeline {
 
   /// Acquires the step's slot. The next ticket is drawn as late as its latency can still be hidden,
   /// since an early draw commits a block that may turn out the busiest.
-  WARPLOOM_INLINE Step begin_step(Step step, bool last) {
-    if (last) {
-      step.flags |= Step::kLast;
-      ticket_ = next_ticket(params_.schedule, ticket_);
-    }
+  WARPLOOM_INLINE void begin_step(Step step, bool last) {
+    if (last) step.flags |= Step::kLast;
+    if (last && leads()) ticket_ = next_ticket(params_.schedule, ticket_);
     walked().acquire();
-    step_slot() = step;
-    return step;
+    if (leads()) step_slot() = step;
   }
 
   WARPLOOM_INLINE void load_queries(const Work& work, const Step& step) {
@@ -152,9 +192,9 @@ class Producer : Pipeline {
 
   /// The forward pass uses a tile of V together with the next tile of K, whose slot is free sooner.
   WARPLOOM_INLINE void load_late_values() {
-    if (kBackward || !has_late_values_) return;
+    if (kBackward || late_columns_ == 0) return;
     v.acquire();
-    fill(v, params_.v.map, late_values_);
+    fill_keys(v, params_.v, late_values_, kValueColumns < kValueSize ? late_columns_ : kValueSize);
   }
 
   WARPLOOM_INLINE void load_bias(const Work& work, const Step& step) {
@@ -168,8 +208,8 @@ class Producer : Pipeline {
 
   const HopperParams& params_;
   int ticket_ = blockIdx.x;
-  Coordinates<kRagged ? 5 : 4> late_values_{};
-  bool has_late_values_ = false;
+  Either<kPaged, const Element*, Coordinates<kRagged ? 5 : 4>> late_values_{};
+  int late_columns_ = 0;
 };
 
 /// The body of a kernel whose consumer warps each run a KernelConsumer.
@@ -181,9 +221,11 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
   static_assert(KernelConsumer::kSharedEnd <= kSharedBytes);
 
   if (threadIdx.x == 0) {
-    prefetch(params.q.map), prefetch(params.k.map), prefetch(params.v.map);
-    QueryRing::init(1, kConsumerWarps), KeyRing::init(1, kConsumerWarps);
-    ValueRing::init(1, kConsumerWarps), OutGradRing::init(1, kConsumerWarps);
+    constexpr int kKeyWriters = kPaged ? kGatherWriters : 1;
+    prefetch(params.q.map);
+    if (!kPaged) prefetch(params.k.map), prefetch(params.v.map);
+    QueryRing::init(1, kConsumerWarps), OutGradRing::init(1, kConsumerWarps);
+    KeyRing::init(kKeyWriters, kConsumerWarps), ValueRing::init(kKeyWriters, kConsumerWarps);
     BiasRing::init(1, kConsumerWarps);
     KernelConsumer::init_rings();
     publish_barriers();
@@ -194,7 +236,7 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
   const int warp = warp_index();
   if (warp < kGroupWarps) {
     shrink_registers_to<kProducerRegisters>();
-    if (warp == 0 && elect_one()) Producer(params).run();
+    if (kPaged || (warp == 0 && elect_one())) Producer(params).run();
   } else {
     grow_registers_to<kConsumerRegisters>();
     KernelConsumer(params, warp - kGroupWarps).run();

@@ -55,7 +55,7 @@ class WideKeyGradientConsumer : Consumer {
         out_grad.release();
       }
       v_grad.scale(keep_scale(parts_));
-      store_result(key_grad_rows<kSplit, kValueSize>(params_.v_grad, work, work.first + key_row()),
+      store(key_grad_rows<kSplit, kValueSize>(params_.v_grad, work, work.first + key_row()),
                    v_grad);
     }
   }
@@ -80,7 +80,7 @@ class WideKeyGradientConsumer : Consumer {
         q.release();
       }
       k_grad.scale(parts_.scale);
-      store_result(key_grad_rows<kSplit, kHeadSize>(params_.k_grad, work, work.first + key_row()),
+      store(key_grad_rows<kSplit, kHeadSize>(params_.k_grad, work, work.first + key_row()),
                    k_grad);
     }
   }

@@ -1,0 +1,137 @@
+#include "cuda/attention/decode.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "cuda/attention/decode_tiles.h"
+#include "cuda/attention/mma.h"
+#include "cuda/attention/schedule.h"
+
+namespace warploom::cuda::decode {
+namespace {
+
+constexpr int kMergeThreads = 256;
+/// Up to here, reading the cache again for each tile of rows beats reading it for each head.
+constexpr int kFewQueries = 32;
+/// With fewer (key, head) pairs than this for a query, a pass is all overhead.
+constexpr int kLongCache = 256;
+
+/// Why the decoding kernels cannot serve a problem, or null.
+const char* refusal(const AttentionProblem& problem) {
+  if (problem.q.dtype == DType::kFloat32) return "float32 queries";
+  if (problem.parts.seed != nullptr) return "dropout";
+  if (problem.parts.pattern.offsets != nullptr) return "a pattern";
+  if (!problem.quantized()) return nullptr;
+  const CacheFormat format(problem);
+  const int key_size = static_cast<int>(problem.k.shape[3]) * 8 / bits_of(format.code);
+  // Each lane's codes must share a scale.
+  if (key_size == 0 || key_size % (8 * format.key_groups) != 0 || problem.value_size() == 0 ||
+      problem.value_size() % (8 * format.value_groups) != 0) {
+    return "groups whose size is not a multiple of 8";
+  }
+  return format.copy_bytes == 0 ? "rows that are not contiguous and aligned to 4 bytes" : nullptr;
+}
+
+HeadTensor in_bytes(const TensorView& view) {
+  const int size = size_of(view.dtype);
+  return {view.data, view.strides[0] * size, view.strides[1] * size, view.strides[2] * size};
+}
+
+Kernel mma_kernel(const Queue& queue, const AttentionProblem& problem, const Tiles& tiles) {
+  constexpr int kFirstWithFloat8 = 89;
+  const CacheFormat format(problem);
+  const int warps = tiles.threads / 32;
+  // A cap on shared memory stands for a smaller card, so it also tests those cards' conversion.
+  const bool native_float8 = format.code == Code::kFloat8 &&
+                             queue.gpu().architecture >= kFirstWithFloat8 &&
+                             queue.context().settings.shared_memory_cap == 0;
+  return attention_kernel("cuda/kernels/attention/decode/decode.cuh", "attention_decode", problem)
+      .with({{"kCodeNumber", static_cast<int>(format.code)},
+             {"kKeyGroups", format.key_groups},
+             {"kValueGroups", format.value_groups},
+             {"kCopyBytes", format.copy_bytes},
+             {"kNativeFloat8", native_float8},
+             {"kValuesInKeys", format.values_in_keys},
+             {"kWarps", warps},
+             {"kWarpKeys", tiles.unit_keys / warps},
+             {"kStages", tiles.stages},
+             {"kBlocks", tiles.blocks_per_multiprocessor}});
+}
+
+Pieces allocate_pieces(Queue& queue, const Partition& partition, const Tiles& tiles) {
+  const std::int64_t slots = std::int64_t{Pieces::kSlots} * partition.teams;
+  const std::int64_t rows = slots * partition.blocks_per_team.value() * tiles.rows;
+  const std::int64_t values = rows * tiles.value_columns;
+  // One allocation, since each costs the host a microsecond.
+  auto* floats = queue.allocate<float>(values + 2 * rows + slots * std::int64_t{sizeof(CutPass) / 4});
+  return {.passes = reinterpret_cast<CutPass*>(floats + values + 2 * rows),
+          .rows = floats + values,
+          .values = floats};
+}
+
+}  // namespace
+
+bool is_latent(const AttentionProblem& problem) {
+  return problem.value_size() > 256 && problem.value_size() % 128 == 0 &&
+         CacheFormat(problem).values_in_keys;
+}
+
+int most_queries(const AttentionProblem& problem) {
+  const bool wide = std::max(problem.head_size(), problem.value_size()) > mma::kMaxHeadSize;
+  if (const char* reason = refusal(problem)) {
+    if (!wide && !problem.quantized()) return 0;
+    fail<Unsupported>("attention: our GPU kernels for ",
+                      wide ? "head sizes past 512" : "quantised caches", " do not take ", reason);
+  }
+  if (wide || problem.quantized() || is_latent(problem)) return kMaxRows;
+
+  const AttentionParts& parts = problem.parts;
+  if (i64{typical_length(parts, Side::kKeys)} * parts.heads_per_kv() < kLongCache) return 0;
+  if (parts.queries.rows <= kFewQueries) return kMaxRows;
+  if (!parts.queries.shared_batch) return 0;
+  if (parts.queries.rows <= parts.sequences) return kMaxRows;
+  // Packed queries against a cache may mix prefill with decoding. Against packed keys they are
+  // mostly a training batch, which should not pay for a second launch.
+  const bool trains = parts.keys.packed() && typical_length(parts, Side::kQueries) > kFewQueries;
+  return trains ? 0 : kFewQueries;
+}
+
+void forward(Queue& queue, const AttentionProblem& problem, const AttentionResult& result,
+             const Request& request) {
+  const Tiles tiles = request.on_hopper
+                          ? latent_tiles(problem)
+                          : mma_tiles(queue, problem, expected_rows(problem, request.most_queries));
+  DecodeParams params{.parts = problem.parts,
+                      .q = head_tensor(problem.q),
+                      .k = in_bytes(problem.k),
+                      .v = in_bytes(problem.v),
+                      .k_scales = in_bytes(problem.cache_scales.k),
+                      .v_scales = in_bytes(problem.cache_scales.v),
+                      .outputs = forward_outputs(result),
+                      .partition = partition_for(queue.gpu(), problem, tiles, request.most_queries),
+                      .pieces = {}};
+  const bool merges = cuts_passes(problem, tiles, params.partition);
+  if (merges) params.pieces = allocate_pieces(queue, params.partition, tiles);
+
+  const std::int64_t blocks = i64{params.partition.teams} * params.partition.blocks_per_team.value();
+  const std::initializer_list<Constant> shape{{"kRows", tiles.rows},
+                                              {"kValueColumns", tiles.value_columns}};
+  Kernel kernel = request.on_hopper ? attention_kernel("cuda/kernels/attention/decode/latent.cuh",
+                                                       "attention_hopper_latent", problem)
+                                    : mma_kernel(queue, problem, tiles);
+  queue.launch(kernel.with(shape).with({{"kSharedBytes", tiles.shared_bytes}}),
+               {.blocks = blocks,
+                .threads = tiles.threads,
+                .shared_bytes = tiles.shared_bytes,
+                .overlaps_previous = true},
+               params);
+  if (!merges) return;
+  queue.launch(
+      attention_kernel("cuda/kernels/attention/decode/merge.cuh", "attention_decode_merge", problem)
+          .with(shape)
+          .with({{"kThreads", kMergeThreads}}),
+      {.blocks = Pieces::kSlots * blocks, .threads = kMergeThreads, .overlaps_previous = true},
+      params);
+}
+
+}  // namespace warploom::cuda::decode

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "cuda/attention/kernel.h"
+#include "cuda/runtime/queue.h"
+
+namespace warploom::cuda::decode {
+
+/// DeepSeek-V3's latent keys. Other kernels stop at 512.
+constexpr int kMaxHeadSize = 576;
+
+/// Decoding serves the sequences with at most this many queries: none if 0, and all if kMaxRows.
+/// Throws Unsupported for a call that only it could serve, and it cannot.
+int most_queries(const AttentionProblem& problem);
+
+/// Whether the wgmma kernel for latent attention would serve this problem on Hopper.
+bool is_latent(const AttentionProblem& problem);
+
+struct Request {
+  int most_queries;
+  bool on_hopper;  ///< Needs is_latent().
+};
+
+void forward(Queue& queue, const AttentionProblem& problem, const AttentionResult& result,
+             const Request& request);
+
+}  // namespace warploom::cuda::decode

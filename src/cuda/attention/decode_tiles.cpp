@@ -1,0 +1,195 @@
+#include "cuda/attention/decode_tiles.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "cuda/attention/tune.h"
+#include "cuda/kernels/tile/matrix_layout.h"
+
+namespace warploom::cuda::decode {
+namespace {
+
+constexpr int kWarpSize = 32, kFragmentRows = 16, kTileAlignment = 128;
+constexpr int kMaxSumColumns = 256;  // Half of a thread's registers.
+
+Code code_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat8E4M3:
+      return Code::kFloat8;
+    case DType::kInt8:
+      return Code::kInt8;
+    case DType::kUInt8:
+      return Code::kInt4;
+    default:
+      return Code::kPlain;
+  }
+}
+
+int groups_in(const TensorView& scales) { return scales ? static_cast<int>(scales.shape[3]) : 0; }
+
+/// The bits that are set in the address of some row, or in its length.
+std::uintptr_t row_bits(const TensorView& tensor, std::int64_t row_elements) {
+  auto bits = reinterpret_cast<std::uintptr_t>(tensor.data) | row_elements * size_of(tensor.dtype);
+  for (int axis = 0; axis < 3; ++axis) {
+    if (tensor.shape[axis] > 1) bits |= tensor.strides[axis] * size_of(tensor.dtype);
+  }
+  return bits;
+}
+
+int copy_bytes_of(const AttentionProblem& problem) {
+  const TensorView &k = problem.k, &v = problem.v;
+  const std::uintptr_t codes = row_bits(k, k.shape[3]) | row_bits(v, v.shape[3]);
+  const std::uintptr_t scales = row_bits(problem.cache_scales.k, 0) | row_bits(problem.cache_scales.v, 0);
+  if (k.strides[3] != 1 || v.strides[3] != 1 || (codes | scales) % 4 != 0) return 0;
+  return codes % 16 == 0 ? 16 : 4;
+}
+
+/// The sizes of the structs in decode.cuh.
+struct MmaLayout {
+  const AttentionProblem& problem;
+  CacheFormat format;
+  int rows, value_columns, warp_keys;
+
+  int chunk_codes() const { return 8 * 16 / bits_of(format.code); }
+
+  int cache_tile(int size, int groups) const {
+    const int scales = warp_keys * std::max(groups, 1) * 4;
+    return round_up(MatrixLayout{warp_keys, stored_columns(format.code, size)}.bytes() + scales,
+                    kTileAlignment);
+  }
+  int stage() const {
+    return cache_tile(problem.head_size(), format.key_groups) +
+           (format.values_in_keys ? 0 : cache_tile(value_columns, format.value_groups));
+  }
+  int block(int warps, int stages) const {
+    const int depth = round_up(problem.head_size(), std::max(chunk_codes(), 16));
+    const int queries = MatrixLayout{rows, depth}.bytes() + rows * 4;
+    const int result = rows * ((round_up(value_columns, chunk_codes()) + 8) * 4 + 8);
+    return round_up(queries, kTileAlignment) +
+           warps * round_up(std::max(stages * stage(), result), kTileAlignment);
+  }
+};
+
+/// Of a dense batch, where all are equal.
+struct DensePasses {
+  DensePasses(const AttentionProblem& problem, const Tiles& tiles, const Partition& partition) {
+    const AttentionParts& parts = problem.parts;
+    const std::int64_t rows = std::int64_t{parts.queries.rows} * parts.heads_per_kv();
+    const Visibility visibility{parts.band, parts.queries.rows, parts.keys.rows};
+    count = parts.sequences * ceil_div(rows, tiles.rows * partition.row_tiles.value());
+    units = ceil_div(visibility.met_by_any(Side::kQueries, {0, parts.queries.rows}).size(),
+                     tiles.unit_keys);
+  }
+
+  std::int64_t count;
+  int units;
+};
+
+}  // namespace
+
+CacheFormat::CacheFormat(const AttentionProblem& problem)
+    : code(code_of(problem.k.dtype)),
+      key_groups(groups_in(problem.cache_scales.k)),
+      value_groups(groups_in(problem.cache_scales.v)),
+      copy_bytes(copy_bytes_of(problem)),
+      values_in_keys(code == Code::kPlain && problem.v.data == problem.k.data &&
+                     problem.value_size() < problem.head_size()) {
+  for (int axis = 0; axis < 3; ++axis) {
+    values_in_keys &= problem.k.shape[axis] == 1 || problem.v.strides[axis] == problem.k.strides[axis];
+  }
+}
+
+int expected_rows(const AttentionProblem& problem, int most_queries) {
+  const AttentionParts& parts = problem.parts;
+  int queries = parts.queries.rows;
+  if (parts.queries.shared_batch) {
+    // Sequences that bring equal numbers of queries are drafts; otherwise most bring one.
+    const int mean = ceil_div(queries, parts.sequences);
+    const bool equal = queries % parts.sequences == 0 && mean <= most_queries;
+    queries = equal || most_queries == kMaxRows ? mean : 1;
+  }
+  return static_cast<int>(std::min<std::int64_t>(i64{queries} * parts.heads_per_kv(), kMaxRows));
+}
+
+Tiles mma_tiles(const Queue& queue, const AttentionProblem& problem, int rows) {
+  const int slices = ceil_div(problem.value_size(), kMaxSumColumns);
+  Tiles tiles;
+  tiles.value_columns =
+      slices == 1 ? problem.value_size() : round_up(ceil_div(problem.value_size(), slices), 64);
+  const bool two_fragments = rows > kFragmentRows && 2 * tiles.value_columns <= kMaxSumColumns;
+  tiles.rows = two_fragments ? 2 * kFragmentRows : kFragmentRows;
+
+  // A step of about 8 KB pays for its softmax, and leaves room for several in flight.
+  MmaLayout layout{problem, CacheFormat(problem), tiles.rows, tiles.value_columns, 32};
+  if (layout.stage() > (10 << 10)) layout.warp_keys = 16;
+  layout.warp_keys = tuned("d.", "n", layout.warp_keys);
+
+  const Gpu& gpu = queue.gpu();
+  const int cap = queue.context().settings.shared_memory_cap;
+  const int limit = cap != 0 ? std::min(cap, gpu.shared_bytes) : gpu.shared_bytes;
+  const int reserved = gpu.shared_bytes_per_multiprocessor - gpu.shared_bytes;
+  const int register_blocks = tiles.rows * tiles.value_columns <= kFragmentRows * 128 ? 3 : 2;
+  for (auto [warps, stages] : {std::pair{4, 3}, {4, 2}, {2, 2}, {1, 2}}) {
+    warps = tuned("d.", "w", warps), stages = tuned("d.", "s", stages);
+    tiles.shared_bytes = layout.block(warps, stages);
+    if (tiles.shared_bytes > limit) continue;
+    tiles.threads = warps * kWarpSize, tiles.stages = stages;
+    tiles.unit_keys = warps * layout.warp_keys;
+    tiles.blocks_per_multiprocessor = std::min((limit + reserved) / (tiles.shared_bytes + reserved),
+                                               tuned("d.", "b", register_blocks));
+    return tiles;
+  }
+  fail<Unsupported>("attention: decoding at head size ", problem.head_size(), " needs ",
+                    tiles.shared_bytes, " bytes of shared memory, and a block may use ", limit);
+}
+
+Tiles latent_tiles(const AttentionProblem& problem) {
+  constexpr int kRows = 64, kPanelBytes = 8 << 10, kHandoverBytes = 10 << 10, kBarrierBytes = 1 << 10;
+  const int tile_bytes = ceil_div(problem.head_size(), 64) * kPanelBytes;
+  return {.rows = kRows,
+          .value_columns = problem.value_size(),
+          .unit_keys = kRows,
+          .threads = 384,
+          .shared_bytes = kBarrierBytes + 3 * tile_bytes + kHandoverBytes};
+}
+
+Partition partition_for(const Gpu& gpu, const AttentionProblem& problem, const Tiles& tiles,
+                        int most_queries) {
+  constexpr int kMaxRowTiles = 8, kOverheadUnits = 3;
+  // Memory stays saturated with this share of the blocks, and a merge costs more than the rest gain.
+  const double kEnoughBlocks = tuned("d.", "enough", 85) / 100.0;
+  const AttentionParts& parts = problem.parts;
+  const int slices = ceil_div(problem.value_size(), tiles.value_columns);
+  const int row_tiles =
+      std::min(ceil_div(expected_rows(problem, most_queries), tiles.rows), kMaxRowTiles);
+  const int team_blocks = parts.kv_heads * row_tiles * slices;
+  const int room = std::max(gpu.multiprocessors * tiles.blocks_per_multiprocessor / team_blocks, 1);
+  Partition partition{.teams = room,
+                      .blocks_per_team = Divisor(team_blocks),
+                      .slices = Divisor(slices),
+                      .row_tiles = Divisor(row_tiles),
+                      .group = Divisor(parts.heads_per_kv()),
+                      .most_queries = most_queries,
+                      .overhead_units = tuned("d.", "over", kOverheadUnits)};
+  if (!parts.dense()) return partition;
+
+  // Equal passes are best cut alike, or not at all: no block then starts a second one.
+  const DensePasses passes(problem, tiles, partition);
+  const std::int64_t useful_cuts = std::max(passes.units / kOverheadUnits, 1);
+  const std::int64_t cuts = std::clamp<std::int64_t>(room / passes.count, 1, useful_cuts);
+  const std::int64_t teams = passes.count * cuts;
+  const double filled = static_cast<double>(teams) / static_cast<double>(round_up(teams, room));
+  if (teams <= kMaxRows && (filled >= kEnoughBlocks || cuts == useful_cuts)) {
+    partition.teams = static_cast<int>(teams);
+    partition.overhead_units = 0;
+    partition.unit_multiple = static_cast<int>(cuts);
+  }
+  return partition;
+}
+
+bool cuts_passes(const AttentionProblem& problem, const Tiles& tiles, const Partition& partition) {
+  if (partition.teams == 1) return false;
+  return !problem.parts.dense() || DensePasses(problem, tiles, partition).count % partition.teams != 0;
+}
+
+}  // namespace warploom::cuda::decode

@@ -1,0 +1,226 @@
+// Decoding by mma.sync, for every kind of cache. Memory is the limit, so what counts is to keep many
+// copies in flight. Each warp takes its own keys through its own stages, with its own softmax, and
+// meets the others only at the end of a segment.
+
+#include "cuda/kernels/attention/cache.cuh"
+#include "cuda/kernels/attention/decode/cache_tile.cuh"
+#include "cuda/kernels/attention/decode/run.cuh"
+#include "cuda/kernels/attention/mask.cuh"
+#include "cuda/kernels/attention/score.cuh"
+#include "cuda/kernels/ptx/launch.cuh"
+#include "cuda/kernels/tile/shared_array.cuh"
+
+namespace warploom {
+
+constexpr int kUnitKeys = kWarps * kWarpKeys, kThreads = kWarps * kWarpSize;
+
+using KeyTile = CacheTile<kHeadSize, kKeyGroups, kHeadSize / greater(kKeyGroups, 1)>;
+using ValueTile = CacheTile<kValueColumns, kValueGroups, kValueSize / greater(kValueGroups, 1)>;
+constexpr int kDepth = round_up(kHeadSize, greater(kChunkCodes, 16));
+constexpr int kSumColumns = round_up(kValueColumns, kChunkCodes);
+
+struct QueryTile {
+  using Matrix = SharedMatrix<Format, kRows, kDepth>;
+
+  alignas(128) char bytes[Matrix::kPlaneBytes];
+  float factors[kRows];  ///< What each row was divided by.
+
+  WARPLOOM_INLINE Matrix matrix() const { return {shared_address(bytes)}; }
+};
+
+/// bfloat16 reaches further than the float16 of a quantised cache, so each row of q is normalised.
+constexpr bool kNormalizesQueries = !kSame<Format::Piece, Element>;
+
+struct SeparateStage {
+  KeyTile keys;
+  ValueTile values;
+};
+struct JointStage {
+  KeyTile keys;  ///< Their first columns are the values.
+};
+using Stage = Either<kValuesInKeys, JointStage, SeparateStage>;
+
+/// A warp's result for the block to merge. Rows are padded against bank conflicts.
+struct WarpResult {
+  alignas(16) float values[kRows][kSumColumns + 8];
+  SoftmaxRow rows[kRows];
+};
+
+union WarpMemory {
+  Stage stages[kStages];
+  WarpResult result;
+};
+
+using Queries = SharedArray<QueryTile, 1>;
+using WarpMemories = SharedArray<WarpMemory, kWarps, Queries>;
+static_assert(WarpMemories::kEnd <= kSharedBytes);
+
+/// A power of two that brings `largest` near float16's upper end.
+WARPLOOM_INLINE float normalizer(float largest) {
+  constexpr int kExponentStep = 1 << 23, kTargetExponent = 13;
+  const int power = __float_as_int(largest) & -kExponentStep;
+  return __int_as_float(max(power - kTargetExponent * kExponentStep, kExponentStep));
+}
+
+WARPLOOM_INLINE void load_queries(const DecodeParams& params, const Work& work, int warp) {
+  constexpr int kOwnRows = kRows / kWarps, kOwnColumns = ceil_div(kDepth, kWarpSize);
+  QueryTile& tile = Queries::at(0);
+  float numbers[kOwnRows][kOwnColumns];
+#pragma unroll
+  for (int own = 0; own < kOwnRows; ++own) {
+    const Element* from = QueryRow(params.partition, work, own * kWarps + warp).in(params.q, work);
+#pragma unroll
+    for (int i = 0; i < kOwnColumns; ++i) {
+      const int column = cache_column(i * kWarpSize + lane());
+      numbers[own][i] = from != nullptr && column < kHeadSize ? to_float(from[column]) : 0;
+    }
+  }
+#pragma unroll
+  for (int own = 0; own < kOwnRows; ++own) {
+    const int row = own * kWarps + warp;
+    float factor = 1;
+    if constexpr (kNormalizesQueries) {
+      float largest = 0;
+      for (const float number : numbers[own]) largest = fmaxf(largest, fabsf(number));
+      tile.factors[row] = factor = normalizer(lane_max<kWarpSize>(largest));
+    }
+#pragma unroll
+    for (int i = 0; i < kOwnColumns; ++i) {
+      const int depth = i * kWarpSize + lane();
+      auto* chunk = reinterpret_cast<Format::Piece*>(tile.bytes + QueryTile::Matrix::offset(row, depth / 8));
+      if (depth < kDepth) {
+        chunk[depth % 8] = from_float<Format::Piece>(numbers[own][i] * fast_reciprocal(factor));
+      }
+    }
+  }
+}
+
+/// One warp's part of a segment: every kWarps-th step of its keys.
+class WarpDecoder {
+ public:
+  WARPLOOM_INLINE WarpDecoder(const DecodeParams& params, const Segment& segment, int warp)
+      : params_(params),
+        segment_(segment),
+        memory_(WarpMemories::at(warp)),
+        first_key_(segment.keys.begin + warp * kWarpKeys) {
+#pragma unroll 1
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      fetch(memory_.stages[stage], first_key_ + stage * kUnitKeys);
+    }
+  }
+
+  WARPLOOM_INLINE void run() {
+    int stage = 0, free_stage = kStages - 1;
+    for (int key = first_key_; key < segment_.keys.end; key += kUnitKeys) {
+      fetch(memory_.stages[free_stage], key + (kStages - 1) * kUnitKeys);
+      wait_for_batches<kStages - 1>();
+      __syncwarp();
+      attend(memory_.stages[stage], segment_.step_at(key, kWarpKeys));
+      __syncwarp();
+      free_stage = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
+    }
+    leave_result();
+  }
+
+ private:
+  WARPLOOM_INLINE void fetch(auto& stage, int first) const {
+    if (first < segment_.keys.end) {
+      const Work& work = segment_.work;
+      const int key = first + lane() % kWarpKeys;
+      const CacheRow row(params_.parts, work, key, key < segment_.keys.end);
+      stage.keys.start_fill(row.in<char>(params_.k, work.head),
+                            row.in<char>(params_.k_scales, work.head), kHeadSize);
+      if constexpr (requires { stage.values; }) {
+        const int column = first_value_column(work);
+        stage.values.start_fill(row.in<char>(params_.v, work.head, column * bits_of(kCode) / 8),
+                                row.in<char>(params_.v_scales, work.head),
+                                min(kValueSize - column, kValueColumns));
+      }
+    }
+    commit_copies();
+  }
+
+  WARPLOOM_INLINE void attend(const auto& stage, const Step& step) {
+    const QueryTile& queries = Queries::at(0);
+    auto scores = product<kRows, kWarpKeys, kDepth>(queries.matrix().from(0), as_keys(stage.keys));
+    scores.for_each([&](auto& fragment, int i) {
+      const int row = i * kFragmentRows;
+      if (kNormalizesQueries) {
+        fragment.scale_rows({queries.factors[row + lane_row()], queries.factors[row + lane_row() + 8]});
+      }
+      const DecodePlace place(params_, segment_.work, step, row);
+      modify_scores(fragment, place, GlobalBias{});
+      apply_mask(fragment, place);
+      softmax_[i].absorb(fragment, params_.parts);
+      softmax_[i].rescale(sums_.fragments[i]);
+    });
+    const int column = first_value_column(segment_.work);
+    if constexpr (requires { stage.values; }) {
+      accumulate<kWarpKeys>(sums_, as_operand<Format>(scores), as_values(stage.values, column));
+    } else {
+      accumulate<kWarpKeys>(sums_, as_operand<Format>(scores), stage.keys.matrix().from(0, column));
+    }
+  }
+
+  WARPLOOM_INLINE void leave_result() {
+    WarpResult& result = memory_.result;
+    sums_.for_each([&](const auto& fragment, int index) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = index * kFragmentRows + lane_row() + 8 * half;
+        result.rows[row] = softmax_[index].row(half).across_quad();
+        if (row >= segment_.rows) continue;
+        float* own = result.values[row] + cache_column(lane_column());
+#pragma unroll
+        for (int i = 0; i < fragment.kSize; ++i) {
+          if (half_of(i) == half) own[cache_column(column_of(i))] = fragment[i];
+        }
+      }
+    });
+  }
+
+  const DecodeParams& params_;
+  const Segment& segment_;
+  WarpMemory& memory_;
+  const int first_key_;
+  Softmax softmax_[kRows / kFragmentRows];
+  WarpTile<kRows, kSumColumns> sums_{};
+};
+
+WARPLOOM_INLINE void merge_warps(const DecodeParams& params, const Segment& segment) {
+  constexpr int kPartialsPerRow = kValueColumns / Partial::kColumns;
+  for (int index = threadIdx.x; index < segment.rows * kPartialsPerRow; index += kThreads) {
+    const int row = index / kPartialsPerRow, column = index % kPartialsPerRow * Partial::kColumns;
+    Partial merged;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const WarpResult& result = WarpMemories::at(warp).result;
+      merged.add({result.rows[row], reinterpret_cast<const float4&>(result.values[row][column])},
+                 params.parts);
+    }
+    if (segment.piece_row == Segment::kWhole) {
+      merged.store_output(params, segment.work, row, column);
+    } else {
+      merged.store(params.pieces, segment.piece_row + row, column);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
+    attention_decode(const __grid_constant__ DecodeParams params) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int warp = warp_index();
+  Run<kUnitKeys> run(params);
+  for (Segment segment; run.next(segment);) {
+    WarpDecoder decoder(params, segment, warp);
+    load_queries(params, segment.work, warp);
+    __syncthreads();
+    decoder.run();
+    __syncthreads();
+    merge_warps(params, segment);
+    __syncthreads();
+  }
+}
+
+}  // namespace warploom

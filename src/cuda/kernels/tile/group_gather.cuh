@@ -1,0 +1,39 @@
+#pragma once
+
+// The block's first warpgroup fills a ring of SwizzledTiles from rows that TMA cannot describe.
+// Readers call publish_to_async_readers() between their wait and their first wgmma.
+
+#include "cuda/kernels/ptx/warpgroup.cuh"
+#include "cuda/kernels/tile/gather.cuh"
+#include "cuda/kernels/tile/swizzled_tile.cuh"
+
+namespace warploom {
+
+/// For Ring::init.
+constexpr int kGatherWriters = kGroupThreads + 1;
+
+/// The row of a tile of kRows whose address this thread must find.
+template <int kRows>
+WARPLOOM_INLINE int row_to_find() {
+  constexpr int kWarpRows = kRows / kGroupWarps;
+  return threadIdx.x / kWarpSize * kWarpRows + lane() % kWarpRows;
+}
+
+template <class T, int kRows, int kColumns>
+WARPLOOM_INLINE void start_gather(SwizzledTile<T, kRows, kColumns>& tile, const T* own_row,
+                                  int columns) {
+  constexpr int kWarpRows = kRows / kGroupWarps;
+  const int first = threadIdx.x / kWarpSize * kWarpRows;
+  start_gather<kWarpRows, SwizzledTile<T, kRows, kColumns>::kPanels * kPanelRowBytes>(
+      own_row, columns * sizeof(T),
+      [&](int row, int byte) { return shared_address(&tile.piece(first + row, byte / sizeof(T))); });
+}
+
+/// Fills the slot that `ring` has acquired. Null is a row of zeros, and zeros follow `columns`.
+template <class TileRing, class T>
+WARPLOOM_INLINE void gather_into(TileRing& ring, const T* own_row, int columns) {
+  start_gather(ring.slot(), own_row, columns);
+  ring.promise_copies(threadIdx.x == 0);
+}
+
+}  // namespace warploom
