@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "core/check.h"
+#include "cuda/attention/decode.h"
 #include "cuda/attention/hopper.h"
 #include "cuda/attention/mma.h"
 #include "cuda/attention/staging.h"
@@ -14,16 +15,16 @@
 namespace warploom::cuda {
 namespace {
 
-void require_support(const Queue& queue, const AttentionProblem& problem) {
+void require_support(const Queue& queue, const AttentionProblem& problem, int max_head_size) {
   const int architecture = queue.gpu().architecture;
   if (architecture < mma::kFirstArchitecture) {
     fail<Unsupported>("attention: this GPU is sm_", architecture, ", and our kernels need sm_",
                       mma::kFirstArchitecture, " or newer");
   }
   const int size = std::max(problem.head_size(), problem.value_size());
-  if (size > mma::kMaxHeadSize) {
+  if (size > max_head_size) {
     fail<Unsupported>("attention: the head size is ", size, ", and our GPU kernels take at most ",
-                      mma::kMaxHeadSize);
+                      max_head_size);
   }
   require(queue.context().settings.gpu_backend != GpuBackend::kHopper ||
               architecture == hopper::kArchitecture,
@@ -46,6 +47,7 @@ bool has_queries(const AttentionProblem& problem) {
 
 AttentionProblem staged_problem(Staging& staging, AttentionProblem problem) {
   problem.q = staging.input("q", problem.q);
+  if (problem.quantized()) return problem;
   problem.k = staging.input("k", problem.k);
   problem.v = staging.input("v", problem.v);
   return problem;
@@ -68,14 +70,26 @@ void clear_gradients(Queue& queue, const AttentionGradients& gradients) {
   }
 }
 
+/// Sequences with up to `decoded_queries` queries go to a decoding kernel, and the rest to a tiled one.
+void run_forward(Queue& queue, AttentionProblem problem, const AttentionResult& result,
+                 int decoded_queries) {
+  if (decoded_queries != 0) {
+    const bool on_hopper = choose_hopper(queue, decode::is_latent(problem));
+    decode::forward(queue, problem, result, {decoded_queries, on_hopper});
+    if (decoded_queries == kMaxRows) return;
+    problem.least_queries = decoded_queries + 1;
+  }
+  const bool on_hopper = choose_hopper(queue, hopper::serves_forward(problem));
+  (on_hopper ? hopper::forward : mma::forward)(queue, problem, result);
+}
+
 }  // namespace
 
 void attention_forward(Queue& queue, const AttentionProblem& given, const AttentionResult& target) {
-  require_support(queue, given);
-  if (!has_queries(given)) {
-    choose_hopper(queue, true);
-    return;
-  }
+  require_support(queue, given, decode::kMaxHeadSize);
+  choose_hopper(queue, true);
+  if (!has_queries(given)) return;
+  const int decoded_queries = decode::most_queries(given);
   Staging staging(queue);
   const AttentionProblem problem = staged_problem(staging, given);
   AttentionResult result = target;
@@ -88,14 +102,13 @@ void attention_forward(Queue& queue, const AttentionProblem& given, const Attent
                   {by_row(result.lse), -std::numeric_limits<float>::infinity()},
                   {by_row(result.lse_residual), 0}});
   }
-  const bool on_hopper = choose_hopper(queue, hopper::serves_forward(problem));
-  if (parts.sequences != 0) (on_hopper ? hopper::forward : mma::forward)(queue, problem, result);
+  if (parts.sequences != 0) run_forward(queue, problem, result, decoded_queries);
   staging.deliver();
 }
 
 void attention_backward(Queue& queue, const AttentionProblem& given, const AttentionResult& saved,
                         const AttentionGradients& targets) {
-  require_support(queue, given);
+  require_support(queue, given, mma::kMaxHeadSize);
   if (!has_queries(given) || given.parts.sequences == 0) {
     choose_hopper(queue, true);
     clear_gradients(queue, targets);

@@ -1,6 +1,7 @@
 #include "cuda/attention/backward_passes.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/copy.h"
 
@@ -17,24 +18,18 @@ struct Splits {
 };
 
 /// The time of a launch, in steps.
-double cost_of(const AttentionProblem& problem, const KeyGradOutputs::Options& options,
+double cost_of(const AttentionParts& parts, const WalkLengths& walks, int concurrent_blocks,
                const Splits& splits) {
   // Loading a key tile and storing its gradients; and the same through float32, with the sum.
   constexpr double kWholeOverhead = 2, kSplitOverhead = 6, kSumLaunches = 4;
-  const WalkLengths walks = walk_lengths(problem.parts, Side::kKeys, options.tile_rows);
   const bool whole = splits.count() == 1;
-  const auto steps = [&](int rows) {
-    const int each = ceil_div(ceil_div(rows, options.step_rows), splits.rows);
-    const int heads = problem.parts.heads_per_kv() / splits.heads;
-    return static_cast<double>(each) * heads + (whole ? kWholeOverhead : kSplitOverhead);
+  const int heads = parts.heads_per_kv() / splits.heads;
+  const auto steps = [&](double walk) {
+    return std::ceil(walk / splits.rows) * heads + (whole ? kWholeOverhead : kSplitOverhead);
   };
-  const std::int64_t works =
-      most_tiles(problem, Side::kKeys, options.tile_rows) * problem.parts.kv_heads * splits.count();
-  const double waves = static_cast<double>(works) / options.concurrent_blocks;
-  const double time =
-      walks.longest == walks.mean
-          ? static_cast<double>(ceil_div(works, options.concurrent_blocks)) * steps(walks.mean)
-          : std::max(steps(walks.longest), waves * steps(walks.mean));
+  const double waves = walks.tiles * parts.kv_heads * splits.count() / concurrent_blocks;
+  const double time = walks.even() ? std::ceil(waves) * steps(walks.mean)
+                                   : std::max(steps(walks.longest), waves * steps(walks.mean));
   return time + (whole ? 0 : kSumLaunches);
 }
 
@@ -47,10 +42,11 @@ Splits choose_splits(const AttentionProblem& problem, const KeyGradOutputs::Opti
   const std::int64_t most = std::int64_t{kEnoughWaves} * options.concurrent_blocks / works;
   const int group = parts.heads_per_kv(), steps = ceil_div(parts.queries.rows, options.step_rows);
 
+  const WalkLengths walks = walk_lengths(parts, Side::kKeys, options.tile_rows, options.step_rows);
   Splits best;
-  double best_cost = cost_of(problem, options, best);
+  double best_cost = cost_of(parts, walks, options.concurrent_blocks, best);
   const auto consider = [&](Splits splits) {
-    const double cost = cost_of(problem, options, splits);
+    const double cost = cost_of(parts, walks, options.concurrent_blocks, splits);
     if (cost < best_cost) best = splits, best_cost = cost;
   };
   for (int heads = 2; heads <= group && heads <= most; ++heads) {

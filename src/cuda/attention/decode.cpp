@@ -23,7 +23,7 @@ const char* refusal(const AttentionProblem& problem) {
   if (problem.parts.pattern.offsets != nullptr) return "a pattern";
   if (!problem.quantized()) return nullptr;
   const CacheFormat format(problem);
-  const int key_size = static_cast<int>(problem.k.shape[3]) * 8 / bits_of(format.code);
+  const int key_size = problem.head_size();
   // Each lane's codes must share a scale.
   if (key_size == 0 || key_size % (8 * format.key_groups) != 0 || problem.value_size() == 0 ||
       problem.value_size() % (8 * format.value_groups) != 0) {
@@ -72,7 +72,7 @@ Pieces allocate_pieces(Queue& queue, const Partition& partition, const Tiles& ti
 }  // namespace
 
 bool is_latent(const AttentionProblem& problem) {
-  return problem.value_size() > 256 && problem.value_size() % 128 == 0 &&
+  return (problem.value_size() == 384 || problem.value_size() == 512) &&
          CacheFormat(problem).values_in_keys;
 }
 

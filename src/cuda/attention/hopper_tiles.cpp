@@ -2,28 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <cstring>
 #include <limits>
 #include <utility>
 
 #include "cuda/attention/schedule.h"
+#include "cuda/attention/tune.h"
 
 namespace warploom::cuda::hopper {
 namespace {
 
-constexpr int kGroupRows = 64, kGroupWarps = 4, kWarpRows = 16;
+constexpr int kGroupRows = 64;
 constexpr int kPanelColumns = 64, kPanelRowBytes = 128, kTileAlignment = 1024;
-constexpr int kPanelScratch = kWarpRows * kPanelRowBytes;
 constexpr int kRecordBytes = 768;  // Barriers, Works and Steps.
-
-int tuned(const char* prefix, const char* name, int otherwise) {  // TUNE
-  const char* text = std::getenv("WARPLOOM_TUNE");
-  if (text == nullptr) return otherwise;
-  const std::string key = std::string(" ") + prefix + name + "=";
-  const char* at = std::strstr(text, key.c_str());
-  return at == nullptr ? otherwise : std::atoi(at + key.size());
-}
 
 Tiles retuned(const char* p, Tiles t) {  // TUNE
   t.x = tuned(p, "x", 0);
@@ -32,9 +22,7 @@ Tiles retuned(const char* p, Tiles t) {  // TUNE
   t.value_stages = tuned(p, "vs", t.value_stages);
   t.out_grad_stages = tuned(p, "os", t.out_grad_stages);
   t.bias_stages = tuned(p, "bs", t.bias_stages);
-  t.scratch_bytes = tuned(p, "scratch", t.scratch_bytes);
   t.producer_registers = tuned(p, "regs", t.producer_registers);
-  t.takes_turns = tuned(p, "turns", t.takes_turns);
   return t;
 }
 
@@ -79,21 +67,18 @@ struct ForwardShape {
 
 /// In scores computed by the busiest SM, padding included.
 double forward_cost(const Gpu& gpu, const AttentionProblem& problem, ForwardShape shape) {
-  // What a step and a work cost beyond their scores, in keys. A third warpgroup hides more of the
-  // softmax, which bounds the small heads that have registers for it.
-  constexpr double kStepOverhead = 12, kWorkOverhead = 64, kThreeGroupGain = 1.1;
-  const AttentionParts& parts = problem.parts;
+  // What a step and a work cost beyond their scores, in keys.
+  constexpr double kStepOverhead = 12, kWorkOverhead = 64;
+  // A third warpgroup shares each load, and hides more of the softmax, which bounds small heads.
+  const double gain = shape.groups == 2 ? 1 : widest_head(problem) <= 96 ? 1.2 : 1.1;
   const int rows = shape.groups * kGroupRows;
-  const WalkLengths walks = walk_lengths(parts, Side::kQueries, rows);
-  const bool even = parts.dense() && walks.longest == walks.mean;
-  const double steps = even ? ceil_div(walks.mean, shape.key_rows)
-                            : static_cast<double>(walks.mean) / shape.key_rows + 0.5;
-  const double work = rows * (steps * (shape.key_rows + kStepOverhead) + kWorkOverhead);
-
-  const double works = static_cast<double>(most_tiles(problem, Side::kQueries, rows)) * parts.heads;
-  const double waves = works / gpu.multiprocessors;
-  return work * (even ? std::ceil(waves) : std::max(waves, 1.0)) /
-         (shape.groups == 3 ? kThreeGroupGain : 1);
+  const WalkLengths walks = walk_lengths(problem.parts, Side::kQueries, rows, shape.key_rows);
+  const auto cost = [&](double steps) {
+    return rows * (steps * (shape.key_rows + kStepOverhead) + kWorkOverhead) / gain;
+  };
+  const double waves = walks.tiles * problem.parts.heads / gpu.multiprocessors;
+  return walks.even() ? std::ceil(waves) * cost(walks.mean)
+                      : std::max(waves * cost(walks.mean), cost(walks.longest));
 }
 
 /// A consumer's output, scores and rounded weights must leave it registers to work with.
@@ -109,7 +94,7 @@ int Tiles::shared_bytes(int head_size) const {
   const int statistics =
       side == Side::kKeys ? query_stages * kStatistics * query_rows * int{sizeof(float)} : 0;
   return round_up(kRecordBytes + statistics, kTileAlignment) +
-         groups * kGroupWarps * scratch_bytes + query_stages * tile_bytes(query_rows, head_size) +
+         query_stages * tile_bytes(query_rows, head_size) +
          key_stages * tile_bytes(key_rows, head_size) +
          value_stages * tile_bytes(key_rows, value_columns) +
          out_grad_stages * tile_bytes(query_rows, value_columns) +
@@ -135,8 +120,7 @@ Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem) {
                  .value_columns = value_columns,
                  .query_stages = 1,
                  .bias_stages = bias_comes_in_tiles(problem) && shape.key_rows >= 64 ? 2 : 0,
-                 .producer_registers = shape.groups == 3 ? 32 : 40,
-                 .takes_turns = !is_wide(problem)};
+                 .producer_registers = shape.groups == 3 ? 32 : 40};
   };
 
   Tiles tiles;
@@ -156,7 +140,6 @@ Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem) {
   tiles = smallest_layout({tuned("f.", "g", tiles.groups), tuned("f.", "n", tiles.key_rows)});  // TUNE
   Budget budget(gpu, problem, tiles);
   budget.raise(&Tiles::query_stages, 2);
-  budget.raise(&Tiles::scratch_bytes, kPanelScratch);
   return retuned("f.", tiles);
 }
 
@@ -173,7 +156,6 @@ Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
   Budget budget(gpu, problem, tiles);
   if (is_wide(problem)) {
     tiles.kernel_bytes = 2 * tiles.key_rows * tiles.query_rows * int{sizeof(float)};
-    budget.raise(&Tiles::scratch_bytes, kPanelScratch);
     return retuned("k.", tiles);
   }
 
@@ -186,7 +168,6 @@ Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
   tiles.query_grad = one_tile_serves_all     ? QueryGrad::kStored
                      : problem.deterministic ? QueryGrad::kNone
                                              : QueryGrad::kSummed;
-  tiles.scratch_bytes = kPanelScratch;
   if (tiles.query_grad != QueryGrad::kNone) {
     tiles.kernel_bytes = 2 * tile_bytes(tiles.key_rows, tiles.query_rows);
   }
@@ -194,8 +175,7 @@ Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
     const int share = tiles.query_rows > kGroupRows          ? problem.head_size()
                       : problem.head_size() > kPanelColumns ? kPanelColumns
                                                             : kPanelColumns / 2;
-    tiles.scratch_bytes =
-        round_up(std::max(kPanelScratch, kWarpRows * share * int{sizeof(float)}), kTileAlignment);
+    tiles.kernel_bytes += tiles.groups * kGroupRows * share * int{sizeof(float)};
   }
   if (bias_comes_in_tiles(problem)) {
     budget.raise(&Tiles::bias_stages, 1);
@@ -209,21 +189,24 @@ Tiles query_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
   Tiles tiles{.query_rows = 2 * kGroupRows,
               .value_columns = problem.value_size(),
               .query_stages = 1,
+              .value_stages = 1,
               .out_grad_stages = 1,
               .producer_registers = 40};
   Budget budget(gpu, problem, tiles);
-  for (const int key_rows : {128, 96, 64, 48, 32}) {
+  // Wide steps matter more than a second stage of V, whose slot is free early in a step.
+  for (const int key_rows : {128, 64, 32}) {
     tiles.key_rows = key_rows;
-    if (is_patterned(problem) && kPatternBlock % key_rows != 0) continue;
     const int fragments = problem.head_size() / 2 + key_rows;
     if (fragments <= (has_busy_scores(problem) ? 160 : 192) && budget.fits()) break;
   }
+  tiles.groups = tuned("q.", "g", 2), tiles.query_rows = 64 * tiles.groups;  // TUNE
+  if (tiles.groups == 3) tiles.producer_registers = 32;  // TUNE
   tiles.key_rows = tuned("q.", "n", tiles.key_rows);  // TUNE
+  budget.raise(&Tiles::value_stages, 2);
   if (bias_comes_in_tiles(problem)) {
     budget.raise(&Tiles::bias_stages, 1);
     budget.raise(&Tiles::bias_stages, 2);
   }
-  budget.raise(&Tiles::scratch_bytes, kPanelScratch);
   budget.raise(&Tiles::query_stages, 2);
   budget.raise(&Tiles::out_grad_stages, 2);
   return retuned("q.", tiles);

@@ -27,8 +27,8 @@ int as_count(std::int64_t count) {
 }
 
 bool has_uneven_walks(const AttentionParts& parts, const ScheduleRequest& request) {
-  const WalkLengths walks = walk_lengths(parts, request.side, request.tile_rows);
-  return parts.pattern.offsets != nullptr || walks.longest != walks.mean;
+  return parts.pattern.offsets != nullptr ||
+         !walk_lengths(parts, request.side, request.tile_rows, request.tile_rows).even();
 }
 
 /// How many lanes can deal their tiles together before what they walk overflows the L2 cache.
@@ -106,17 +106,32 @@ int typical_length(const AttentionParts& parts, Side side) {
   return spans.shared_batch ? ceil_div(spans.rows, std::max(parts.sequences, 1)) : spans.rows;
 }
 
-WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows) {
+WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows, int step_rows) {
+  constexpr int kMaxSamples = 8;
   const Visibility visibility{parts.band, typical_length(parts, Side::kQueries),
                               typical_length(parts, Side::kKeys)};
-  const int length = std::max(visibility.length(side), 1);
-  const auto walk_at = [&](int row) {
-    const int first = row / tile_rows * tile_rows;
-    return visibility.met_by_any(side, {first, std::min(first + tile_rows, length)}).size();
+  const int length = std::max(visibility.length(side), 1), tiles = ceil_div(length, tile_rows);
+  const auto rows_met = [&](int tile) {
+    const int first = tile * tile_rows;
+    return visibility.met_by_any(side, {first, std::min(first + tile_rows, length)});
   };
-  const int first = walk_at(0), middle = walk_at(length / 2), last = walk_at(length - 1);
-  // Simpson's rule: exact for a causal triangle, and near enough for windows.
-  return {std::max({first, middle, last}), static_cast<int>((first + i64{4} * middle + last) / 6)};
+  const auto steps_of = [&](int tile) {
+    const Interval met = rows_met(tile);
+    return std::max(ceil_div(met.end, step_rows) - met.begin / step_rows, 1);
+  };
+  if (!parts.dense()) {
+    // Lengths vary, so on average half a tile and half a step are padding.
+    const double steps = static_cast<double>(rows_met(tiles / 2).size()) / step_rows + 0.5;
+    return {(static_cast<double>(length) / tile_rows + 0.5) * parts.sequences, 2 * steps, steps};
+  }
+  const int samples = std::min(tiles, kMaxSamples);
+  int longest = std::max(steps_of(0), steps_of(tiles - 1));
+  double total = 0;
+  for (int sample = 0; sample < samples; ++sample) {
+    const int steps = steps_of((2 * sample + 1) * tiles / (2 * samples));
+    longest = std::max(longest, steps), total += steps;
+  }
+  return {static_cast<double>(tiles) * parts.sequences, static_cast<double>(longest), total / samples};
 }
 
 PlannedSchedule plan_schedule(Queue& queue, const AttentionProblem& problem,

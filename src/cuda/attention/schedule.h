@@ -28,12 +28,14 @@ PlannedSchedule plan_schedule(Queue& queue, const AttentionProblem& problem,
 /// A bound on the tiles of all sequences on one side, from what the host knows.
 std::int64_t most_tiles(const AttentionProblem& problem, Side side, int tile_rows);
 
-/// The longest and the mean walk of a tile, in rows of the other side. For sequences whose lengths
-/// only the device knows, these are guesses from the mean lengths.
+/// How many steps the tiles of one head take. For sequences whose lengths only the device knows,
+/// these are guesses from the mean lengths.
 struct WalkLengths {
-  int longest, mean;
+  double tiles, longest, mean;
+
+  bool even() const { return longest == mean; }
 };
-WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows);
+WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows, int step_rows);
 
 /// The mean length of a sequence, if the sequences fill their tensor.
 int typical_length(const AttentionParts& parts, Side side);
