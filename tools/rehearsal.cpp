@@ -39,6 +39,17 @@ Mask mask_of(const Words& words, int queries, int keys) {
   return mask;
 }
 
+void quantize(Attention& call, const Words& words) {
+  const std::string kind = words.text("cache");
+  const DType dtype = kind == "int4"   ? DType::kUInt8
+                      : kind == "int8" ? DType::kInt8
+                                       : DType::kFloat8E4M3;
+  const auto shape = call.k.shape;
+  call.k = call.v = imaginary(dtype, {shape[0], shape[1], shape[2], shape[3] / (kind == "int4" ? 2 : 1)});
+  call.cache_scales.k = call.cache_scales.v =
+      imaginary(DType::kFloat16, {shape[0], shape[1], shape[2], words.number("groups", 1), 2});
+}
+
 Attention call_of(const Words& words) {
   const DType dtype = dtype_named(words.text("dtype", "bf16"));
   const int batch = words.number("batch", 4), heads = words.number("heads", 16);
@@ -68,6 +79,8 @@ Attention call_of(const Words& words) {
   call.q = imaginary(dtype, {query_batch, queries, heads, d});
   call.k = imaginary(dtype, {key_batch, key_rows, kv_heads, d});
   call.v = imaginary(dtype, {key_batch, key_rows, kv_heads, words.number("dv", d)});
+  if (words.has("latent")) call.v.strides = call.k.strides;
+  if (words.has("cache")) quantize(call, words);
   if (words.has("strided")) {
     for (std::int64_t& stride : call.q.strides) stride *= 2;
   }
@@ -127,7 +140,7 @@ cuda::Rehearsal rehearse(const Words& words) {
   const Attention call = call_of(words);
   const auto& shape = call.q.shape;
   AttentionResult result{
-      .out = imaginary(call.q.dtype, {shape[0], shape[1], shape[2], call.v.shape[3]}),
+      .out = imaginary(call.q.dtype, {shape[0], shape[1], shape[2], words.number("dv", words.number("d", 64))}),
       .lse = imaginary(DType::kFloat32, {shape[0], shape[2], shape[1]})};
   if (call.score.bias) result.lse_residual = result.lse;
   const AttentionGradients gradients{

@@ -13,6 +13,7 @@ constexpr const char* kCallWords = R"(
   dtype=bf16 (f16, f32)  tf32  deterministic  strided
   batch=4  queries=2048  keys=<queries>  heads=16  kv_heads=<heads>  d=64  dv=<d>
   packed | padded | shared | paged    causal  window=<keys>  chunk=<keys>  pattern
+  cache=fp8|int8|int4  groups=1  latent (v is the first dv columns of k)
   bias=same|f32|bool  bias_gradient  softcap  alibi  sinks  dropout
 )";
 

@@ -120,7 +120,7 @@ Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem) {
                  .value_columns = value_columns,
                  .query_stages = 1,
                  .bias_stages = bias_comes_in_tiles(problem) && shape.key_rows >= 64 ? 2 : 0,
-                 .producer_registers = shape.groups == 3 ? 32 : 40};
+                 .producer_registers = shape.groups == 3 ? 32 : is_paged(problem) ? 56 : 40};
   };
 
   Tiles tiles;
@@ -129,7 +129,8 @@ Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem) {
     for (const int key_rows : {128, 96, 80, 64, 32}) {
       const ForwardShape shape{groups, key_rows};
       if (is_patterned(problem) && (groups != 2 || kPatternBlock % key_rows != 0)) continue;
-      if (groups == 3 && key_rows < 80) continue;
+      // A third warpgroup leaves the producer too few registers to gather pages.
+      if (groups == 3 && (key_rows < 80 || is_paged(problem))) continue;
       const Tiles candidate = smallest_layout(shape);
       if (!fits_registers(problem, shape, value_columns)) continue;
       if (candidate.shared_bytes(problem.head_size()) > gpu.shared_bytes) continue;

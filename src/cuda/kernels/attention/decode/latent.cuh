@@ -16,7 +16,7 @@
 namespace warploom {
 
 constexpr int kStepKeys = 64, kHalfColumns = kValueSize / 2;
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
 static_assert(kRows == kGroupRows && kValueColumns == kValueSize && kHalfColumns % kPanelColumns == 0);
 
 using Weights = PackedFragment<Element, kStepKeys>;
@@ -42,10 +42,9 @@ struct OutputRows {
   WARPLOOM_INLINE static int half(int row) { return (row - lane_row()) / 8; }
 };
 
-WARPLOOM_INLINE void produce(const DecodeParams& params) {
+WARPLOOM_INLINE void produce(const DecodeParams& params, Run<kStepKeys>& run) {
   QueryRing q;
   KeyRing k;
-  Run<kStepKeys> run(params);
   for (Segment segment; run.next(segment);) {
     const Work& work = segment.work;
     for (int first = segment.keys.begin; first < segment.keys.end; first += kStepKeys) {
@@ -69,8 +68,7 @@ class Consumer {
   WARPLOOM_INLINE Consumer(const DecodeParams& params, int warp)
       : params_(params), warp_row_(warp % kGroupWarps * kFragmentRows) {}
 
-  WARPLOOM_INLINE void run() {
-    Run<kStepKeys> run(params_);
+  WARPLOOM_INLINE void follow(Run<kStepKeys>& run) {
     for (Segment segment; run.next(segment);) {
       output_.clear();
       softmax_ = {};
@@ -196,16 +194,17 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   wait_for_previous_kernel();
   let_next_kernel_start();
 
+  Run<kStepKeys> run(params);
   const int warp = warp_index();
   if (warp < kGroupWarps) {
     shrink_registers_to<kProducerRegisters>();
-    produce(params);
+    produce(params, run);
   } else {
     grow_registers_to<kConsumerRegisters>();
     if (warp < 2 * kGroupWarps) {
-      Consumer<true>(params, warp).run();
+      Consumer<true>(params, warp).follow(run);
     } else {
-      Consumer<false>(params, warp).run();
+      Consumer<false>(params, warp).follow(run);
     }
   }
 }

@@ -75,21 +75,22 @@ class Run {
   }
 
   WARPLOOM_INLINE i64 total_units() const {
-    if (!kRagged) return units_of(0) * params_.parts.sequences;
-    i64 units = 0;
+    if constexpr (kRagged) {
+      i64 units = 0;
 #pragma unroll 4
-    for (int first = 0; first < params_.parts.sequences; first += kWarpSize) {
-      units += units_of(first + lane());
+      for (int first = 0; first < params_.parts.sequences; first += kWarpSize) {
+        units += units_of(first + lane());
+      }
+      return lane_sum<kWarpSize>(units);
+    } else {
+      return units_of(0) * params_.parts.sequences;
     }
-    return lane_sum<kWarpSize>(units);
   }
 
   WARPLOOM_INLINE void find_first_sequence() {
-    if (!kRagged) {
-      sequence_ = at_ / units_of(0), origin_ = sequence_ * units_of(0);
-      return;
-    }
-    for (int passed = kWarpSize; passed == kWarpSize && sequence_ < params_.parts.sequences;) {
+    if (!kRagged) sequence_ = at_ / units_of(0), origin_ = sequence_ * units_of(0);
+    int passed = kRagged ? kWarpSize : 0;
+    while (passed == kWarpSize && sequence_ < params_.parts.sequences) {
       const i64 ends = origin_ + running_lane_sum(units_of(sequence_ + lane()));
       passed = __popc(__ballot_sync(kAllLanes, ends <= at_));
       if (passed > 0) origin_ = __shfl_sync(kAllLanes, ends, passed - 1);
