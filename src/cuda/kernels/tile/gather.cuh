@@ -5,30 +5,39 @@
 
 namespace warploom {
 
-/// A warp starts to copy kRows rows that may lie anywhere, kCopyBytes (16 or 4) at a time. Lane r
-/// gives the address of row r, or null for a row of zeros. `bytes` of each row exist, and zeros
-/// follow up to kRowBytes. target(row, byte) is where a piece goes in shared memory.
-template <int kRows, int kRowBytes, int kCopyBytes = 16, class Target>
+constexpr int kLineBytes = 128;
+
+/// Rows in shared memory, as lines of 128 bytes that may lie apart.
+struct GatherShape {
+  int rows, row_bytes;
+  int copy_bytes = 16;  ///< Or 4.
+  int line_stride = kLineBytes;
+};
+
+/// A warp starts to copy rows that may lie anywhere. Lane r gives the address of row r, or null for
+/// a row of zeros. `bytes` of each row exist, and zeros follow. target(row, byte) is the shared
+/// address of a byte in a row's first line.
+template <GatherShape kShape, class Target>
 WARPLOOM_INLINE void start_gather(const void* own_row, int bytes, Target target) {
-  static_assert(kRows <= kWarpSize && kRowBytes % kCopyBytes == 0);
-  constexpr int kLineBytes = 128;
-  constexpr int kRunBytes = lesser(kRowBytes & -kRowBytes, kLineBytes);
-  constexpr int kAcross = kRunBytes / kCopyBytes, kDown = kWarpSize / kAcross;
-  const int first_row = lane() / kAcross, first_byte = lane() % kAcross * kCopyBytes;
+  static_assert(kShape.rows <= kWarpSize && kShape.row_bytes % kShape.copy_bytes == 0);
+  constexpr int kRunBytes = lesser(kShape.row_bytes & -kShape.row_bytes, kLineBytes);
+  constexpr u32 kAcross = kRunBytes / kShape.copy_bytes, kDown = kWarpSize / kAcross;
+  const int first_row = lane() / kAcross, first_byte = lane() % kAcross * kShape.copy_bytes;
 #pragma unroll
-  for (int down = 0; down < kRows; down += kDown) {
+  for (int down = 0; down < kShape.rows; down += kDown) {
     const int row = down + first_row;
-    const u64 from = __shfl_sync(kAllLanes, reinterpret_cast<u64>(own_row), row);
-    if (down + kDown > kRows && row >= kRows) continue;
+    const u64 start = __shfl_sync(kAllLanes, reinterpret_cast<u64>(own_row), row);
+    if (down + kDown > kShape.rows && row >= kShape.rows) continue;
+    const auto* from = reinterpret_cast<const char*>(start) + first_byte;
+    const u32 first = target(row, first_byte);
 #pragma unroll
-    for (int across = 0; across < kRowBytes; across += kRunBytes) {
-      const int byte = across + first_byte;
-      const auto* piece = reinterpret_cast<const char*>(from) + byte;
-      const bool exists = from != 0 && byte < bytes;
-      if constexpr (kCopyBytes == 16) {
-        start_copy(target(row, byte), piece, exists);
+    for (int across = 0; across < kShape.row_bytes; across += kRunBytes) {
+      const u32 to = first + across / kLineBytes * kShape.line_stride + across % kLineBytes;
+      const bool exists = start != 0 && across + first_byte < bytes;
+      if constexpr (kShape.copy_bytes == 16) {
+        start_copy(to, from + across, exists);
       } else {
-        start_word_copy(target(row, byte), piece, exists);
+        start_word_copy(to, from + across, exists);
       }
     }
   }

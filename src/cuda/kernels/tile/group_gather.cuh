@@ -22,9 +22,12 @@ WARPLOOM_INLINE int row_to_find() {
 template <class T, int kRows, int kColumns>
 WARPLOOM_INLINE void start_gather(SwizzledTile<T, kRows, kColumns>& tile, const T* own_row,
                                   int columns) {
-  constexpr int kWarpRows = kRows / kGroupWarps;
-  const int first = threadIdx.x / kWarpSize * kWarpRows;
-  start_gather<kWarpRows, SwizzledTile<T, kRows, kColumns>::kPanels * kPanelRowBytes>(
+  using Tile = SwizzledTile<T, kRows, kColumns>;
+  constexpr GatherShape kShape{.rows = kRows / kGroupWarps,
+                               .row_bytes = Tile::kPanels * kPanelRowBytes,
+                               .line_stride = Tile::kPanelBytes};
+  const int first = threadIdx.x / kWarpSize * kShape.rows;
+  start_gather<kShape>(
       own_row, columns * sizeof(T),
       [&](int row, int byte) { return shared_address(&tile.piece(first + row, byte / sizeof(T))); });
 }

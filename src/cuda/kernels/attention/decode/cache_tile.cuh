@@ -48,12 +48,12 @@ struct CacheTile {
 
   /// Lane r gives the addresses of row r, of which `size` numbers exist.
   WARPLOOM_INLINE void start_fill(const char* row, const char* row_scales, int size) {
-    start_gather<kWarpKeys, 2 * kColumns, kCopyBytes>(
+    start_gather<GatherShape{kWarpKeys, 2 * kColumns, kCopyBytes}>(
         row, size * bits_of(kCode) / 8, [&](int key, int byte) {
           return matrix().address + Matrix::offset(key, byte / 16) + byte % 16;
         });
     if constexpr (kQuantized) {
-      start_gather<kWarpKeys, 4 * kGroups, 4>(row_scales, 4 * kGroups, [&](int key, int byte) {
+      start_gather<GatherShape{kWarpKeys, 4 * kGroups, 4}>(row_scales, 4 * kGroups, [&](int key, int byte) {
         return shared_address(scales[key]) + byte;
       });
     }

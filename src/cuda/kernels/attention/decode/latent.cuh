@@ -73,7 +73,7 @@ class Consumer {
       output_.clear();
       softmax_ = {};
       rows_[0] = rows_[1] = {};
-      const Interval keys{uniform(segment.keys.begin), uniform(segment.keys.end)};
+      const Interval& keys = segment.keys;
       for (int first = keys.begin; first < keys.end; first += kStepKeys) {
         k_.wait();
         const Weights weights = kScores ? score(segment, first, first + kStepKeys >= keys.end) : take_over();

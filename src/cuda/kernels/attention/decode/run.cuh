@@ -38,11 +38,13 @@ class Run {
 
   /// Returns false at the end of the run.
   WARPLOOM_INLINE bool next(Segment& segment) {
-    while (at_ < end_ && sequence_ < params_.parts.sequences) {
+    // All lanes agree; the votes tell the compiler so.
+    while (any_lane(at_ < end_ && sequence_ < params_.parts.sequences)) {
       const Extent extent = extent_of(sequence_);
-      if (at_ >= origin_ + extent.units()) {
+      if (any_lane(at_ >= origin_ + extent.units())) {
         origin_ += extent.units(), ++sequence_;
-      } else if (take_segment(extent, segment)) {
+      } else if (any_lane(take_segment(extent, segment))) {
+        segment.keys = {uniform(segment.keys.begin), uniform(segment.keys.end)};
         return true;
       }
     }
