@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -43,6 +44,8 @@ class Layer:
         if name != "compile":
             return self.ours if name == OURS else self.plain
         torch.compiler.reset()  # Rows share their code, and would exhaust its recompilations.
+        config: Any = importlib.import_module("torch._functorch.config")
+        config.donated_buffer = False  # Or a backward pass could run only once.
         return torch.compile(self.plain, fullgraph=True, dynamic=False)
 
 
@@ -54,6 +57,7 @@ class LayerTable:
     passes: Sequence[str] = ("forward", "train")
     # The name of a rate and how to measure it. Ours gets a column for its share of that.
     ceiling: tuple[str, Callable[[torch.device, Method], float]] | None = None
+    peak_memory: bool = False  # Whether to report that of a training step too, on a GPU.
 
 
 def _listed(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
@@ -109,6 +113,16 @@ def _measure_pass(
     return cells
 
 
+def peak_bytes(function: Function, inputs: list[Tensor]) -> int:
+    """The most that a training step holds on the GPU, beyond its inputs."""
+    step = make_pass("train", function, inputs)
+    step()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
 @dataclasses.dataclass
 class Runner:
     device: torch.device
@@ -146,3 +160,11 @@ class Runner:
                         place | {"contender": name, "work": layer.work[pass_name], **vars(cell)}
                     )
         report.end()
+        for layer in table.workloads if table.peak_memory else ():
+            self.report_memory(layer)
+
+    def report_memory(self, layer: Layer) -> None:
+        inputs = layer.inputs(self.device)
+        names = [*(peer for peer in self.peers if peer in layer.peers), OURS]
+        peaks = (f"{n} {peak_bytes(layer.contender(n), inputs) / 1e9:.2f}" for n in names)
+        print(f"- Peak GB beyond the inputs of {layer.name}: {', '.join(peaks)}", flush=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warploom._native import library
 from warploom.ops.fallback import call_native
-from warploom.ops.operator import Operator, is_direct, records_gradient
+from warploom.ops.operator import InPlaceOperator, Operator, is_direct, records_gradient
 from warploom.ops.rowwise import common
 from warploom.ops.rowwise.common import like, like_if, only_if
 
@@ -57,10 +57,17 @@ def _add_gradient(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grad, None, dsource, only_if(ctx.needs_input_grad[3], dscaling), None
 
 
+def _add_in_place(*call: Any) -> None:
+    _add(*call)
+
+
+_ADDEND = "Tensor index, Tensor source, Tensor? scaling, float alpha"
+_ADD = InPlaceOperator(
+    f"scaled_index_add_(Tensor(a!) input, {_ADDEND}) -> ()", kernel=_add_in_place
+)
 # For tracers, which differentiate only ops that change nothing.
 _ADD_TO_COPY = Operator(
-    "scaled_index_add(Tensor input, Tensor index, Tensor source, Tensor? scaling, float alpha)"
-    " -> Tensor",
+    f"scaled_index_add(Tensor input, {_ADDEND}) -> Tensor",
     kernel=lambda target, *rest: _add(like(target).copy_(target), *rest),
     fake=lambda target, *_: like(target),
     save=_save_add,
@@ -114,11 +121,11 @@ def scaled_index_add(
         scaled = source if scaling is None else source * scaling
         return input.index_add_(0, index, scaled.to(input.dtype), alpha=alpha)
     call = input, index, source, scaling, float(alpha)
+    if not records_gradient(*call):
+        _ADD(*call)
+        return input
     if not is_direct(call):
         return input.copy_(_ADD_TO_COPY(*call))
-    if not records_gradient(*call):
-        torch.autograd.graph.increment_version(input)
-        return _add(*call)
     base = input if input._base is None else input._base
     if base.is_leaf and base.requires_grad:  # Autograd would object only after the write.
         raise RuntimeError(f"{op}: input is a leaf that requires a gradient, and cannot be changed")
