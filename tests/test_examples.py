@@ -37,3 +37,23 @@ def test_training_follows_pytorchs_loss_curve(monkeypatch, capsys):
     size = ["--layers=1", "--width=64", "--vocabulary=256", "--length=32", "--batch=2", "--steps=6"]
     assert run_example("train_gpt2.py", *size, "--device=cpu", monkeypatch=monkeypatch) == 0
     assert "ms a step" in capsys.readouterr().out
+
+
+def test_generation_over_the_paged_cache_equals_that_of_transformers(device, monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+
+    def missing(name):
+        raise OSError("offline")
+
+    def small(config=transformers.LlamaConfig, **sizes):
+        # Weights this large make each token depend on all before it.
+        return config(**sizes | {"num_hidden_layers": 2, "vocab_size": 256}, initializer_range=0.2)
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", missing)
+    monkeypatch.setattr("transformers.LlamaConfig", small)
+    assert (
+        run_example("generate.py", "--tokens=12", f"--device={device}", monkeypatch=monkeypatch)
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert "the weights are random" in printed and printed.count("tokens a second") == 2

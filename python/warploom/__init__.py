@@ -1,8 +1,9 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import nn, patterns
+from warploom import deploy, nn, patterns
 from warploom._backends import use_backend
 from warploom._native import library as _library
+from warploom._paged_cache import CacheFullError, PagedCache
 from warploom._pattern import Pattern
 from warploom._stack import get_stack_strides, stack_or_none, unbind
 from warploom._transformers import register_transformers
@@ -11,6 +12,7 @@ from warploom.ops.attention.explain import Explanation, backends, explain
 from warploom.ops.attention.parts import Mask, Sequences
 from warploom.ops.attention.pytorch import scaled_dot_product_attention, varlen_attn
 from warploom.ops.attention.quantized import QuantizedKV
+from warploom.ops.attention.tree import tree_attention, tree_mask
 from warploom.ops.merge import merge_attention
 from warploom.ops.rope.api import append_to_cache, apply_rope
 from warploom.ops.rope.call import Rope
@@ -24,8 +26,10 @@ from warploom.ops.rowwise.softmax import log_softmax, softmax
 __version__ = str(_library.version())
 
 __all__ = [
+    "CacheFullError",
     "Explanation",
     "Mask",
+    "PagedCache",
     "Pattern",
     "QuantizedKV",
     "Rope",
@@ -36,6 +40,7 @@ __all__ = [
     "backends",
     "bias_activation",
     "cross_entropy",
+    "deploy",
     "explain",
     "gate",
     "get_stack_strides",
@@ -53,6 +58,8 @@ __all__ = [
     "scaled_index_add",
     "softmax",
     "stack_or_none",
+    "tree_attention",
+    "tree_mask",
     "unbind",
     "use_backend",
     "varlen_attn",

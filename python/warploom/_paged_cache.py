@@ -1,0 +1,181 @@
+"""A pool of pages for keys and values, and the books of who holds which."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.ops.attention.parts import Sequences
+from warploom.ops.attention.quantized import Kind, QuantizedKV
+
+
+class CacheFullError(RuntimeError):
+    """A `PagedCache` has too few free pages. It is as it was before the call."""
+
+
+class _Held(NamedTuple):
+    pages: tuple[int, ...]
+    length: int
+
+
+class PagedCache:
+    """Keys and values of every layer, in pages that sequences take as they grow.
+
+    `k[layer]` and `v[layer]` go to `append_to_cache` and `attention`, with what `extend` returns.
+    With `quantize` they are `QuantizedKV`. With `latent`, v is the first `value_size` columns of k.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: int,
+        pages: int,
+        kv_heads: int,
+        head_size: int,
+        value_size: int | None = None,
+        page_size: int = 16,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        quantize: Kind | None = None,
+        group_size: int | None = None,
+        latent: bool = False,
+    ) -> None:
+        rows = (layers, pages, page_size, kv_heads)
+        value_size = head_size if value_size is None else value_size
+        if min(*rows, head_size, value_size) < 1 or (latent and value_size > head_size):
+            raise ValueError(
+                f"PagedCache: (layers, pages, page_size, kv_heads) is {rows} and the sizes are "
+                f"{head_size} and {value_size}, but all need to be at least 1, and latent values "
+                "no wider than keys"
+            )
+
+        def pool(size: int) -> Any:
+            row = torch.zeros(size, dtype=dtype, device=device)
+            if quantize is None:
+                return row.repeat(*rows, 1)
+            zero = QuantizedKV.quantize(row, quantize, group_size)
+            return QuantizedKV(zero.codes.repeat(*rows, 1), zero.scales.repeat(*rows, 1, 1))
+
+        self._pools = [pool(head_size)] if latent else [pool(head_size), pool(value_size)]
+        values = self._pools[-1][..., :value_size]
+        self.k: tuple[Tensor | QuantizedKV, ...] = tuple(self._pools[0][i] for i in range(layers))
+        self.v: tuple[Tensor | QuantizedKV, ...] = tuple(values[i] for i in range(layers))
+        self.page_size = page_size
+        self._device = torch.empty(0, device=device).device
+        self._free = list(range(pages))
+        self._holders = [0] * pages
+        self._sequences: dict[int, _Held] = {}
+        self._numbers = itertools.count()
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def length(self, sequence: int) -> int:
+        return self._held(sequence).length
+
+    def add(self) -> int:
+        """Starts an empty sequence, and returns its number. Numbers are never used again."""
+        sequence = next(self._numbers)
+        self._sequences[sequence] = _Held((), 0)
+        return sequence
+
+    def fork(self, sequence: int, length: int | None = None) -> int:
+        """Starts a sequence with another's first `length` tokens, by default all. It takes no page.
+
+        A page that both hold is copied when either comes to write into it.
+        """
+        prefix, child = self._prefix(sequence, length), self.add()
+        self._replace(child, prefix)
+        return child
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Drops the tokens after the first `length`, such as rejected drafts."""
+        self._replace(sequence, self._prefix(sequence, length))
+
+    def free(self, sequence: int) -> None:
+        self.truncate(sequence, 0)
+        del self._sequences[sequence]
+
+    def extend(self, tokens: Mapping[int, int]) -> Sequences:
+        """Makes room for so many more tokens in each sequence, or in none if it raises.
+
+        The result describes the new tokens, packed in this order into one batch entry. The width
+        of its block table is a power of two, so that a few CUDA graphs serve all lengths.
+        """
+        grown, copies, taken = self._plan(tokens)
+        width = 1 << (max([1, *(len(held.pages) for held in grown)]) - 1).bit_length()
+        numbers = [0, *itertools.accumulate(tokens.values()), *(held.length for held in grown)]
+        for held in grown:
+            numbers += (*held.pages, *[0] * (width - len(held.pages)))
+        tables = torch.tensor(numbers, dtype=torch.int32, device="cpu")
+        count = len(grown)
+        offsets, lengths, pages = tables.to(self._device, non_blocking=True).split(
+            [count + 1, count, count * width]
+        )
+        if copies:
+            sources, targets = torch.tensor(copies, device=self._device).unbind(1)
+            for pool in self._pools:
+                pool[:, targets] = pool[:, sources]
+
+        del self._free[len(self._free) - taken :]
+        for sequence, held in zip(tokens, grown, strict=True):
+            self._replace(sequence, held)
+        return Sequences(
+            query_offsets=offsets, key_lengths=lengths, block_table=pages.view(count, width)
+        )
+
+    def _plan(self, tokens: Mapping[int, int]) -> tuple[list[_Held], list[tuple[int, int]], int]:
+        """What each sequence will hold, the pages to copy, and how many free ones that takes."""
+        grown, copies, taken = [], [], 0
+        leavers: Counter[int] = Counter()
+        free = reversed(self._free)
+        for sequence, count in tokens.items():
+            pages, length = self._held(sequence)
+            if count < 0:
+                raise ValueError(f"PagedCache: sequence {sequence} cannot grow by {count} tokens")
+            last = pages[-1] if count and length % self.page_size else None
+            if last is not None and self._holders[last] - leavers[last] > 1:
+                leavers[last] += 1
+                copies.append((last, next(free, 0)))
+                pages, taken = (*pages[:-1], copies[-1][1]), taken + 1
+            more = self._pages_for(length + count) - len(pages)
+            grown.append(_Held((*pages, *itertools.islice(free, more)), length + count))
+            taken += more
+        if taken > len(self._free):
+            raise CacheFullError(
+                f"PagedCache: {sum(tokens.values())} more tokens need {taken} pages of "
+                f"{self.page_size}, but {len(self._free)} of {len(self._holders)} are free"
+            )
+        return grown, copies, taken
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def _held(self, sequence: int) -> _Held:
+        if sequence not in self._sequences:
+            raise KeyError(f"PagedCache: sequence {sequence!r} was never added, or has been freed")
+        return self._sequences[sequence]
+
+    def _prefix(self, sequence: int, length: int | None) -> _Held:
+        held = self._held(sequence)
+        length = held.length if length is None else length
+        if not 0 <= length <= held.length:
+            raise ValueError(
+                f"PagedCache: length is {length}, but sequence {sequence} has {held.length} tokens"
+            )
+        return _Held(held.pages[: self._pages_for(length)], length)
+
+    def _replace(self, sequence: int, new: _Held) -> None:
+        old, self._sequences[sequence] = self._sequences[sequence], new
+        # Of the pages that both have, only the last can differ.
+        same = max(min(len(old.pages), len(new.pages)) - 1, 0)
+        for page in new.pages[same:]:
+            self._holders[page] += 1
+        for page in old.pages[same:]:
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                self._free.append(page)

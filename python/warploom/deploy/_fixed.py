@@ -1,0 +1,86 @@
+"""A function compiled ahead for one signature."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from warploom.deploy._arguments import Arguments
+from warploom.deploy._graphs import cuda_graph
+
+_BACKENDS = ("inductor", "cuda_graph")
+_WARM_UP_CALLS = 2
+_SIGNATURES_A_FUNCTION = 256  # Past its limit, 8 by default, PyTorch stops compiling a function.
+
+
+def _rank() -> str | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return str(torch.distributed.get_rank())
+    ranks = (os.environ.get(name, "") for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK"))
+    return next(filter(str.isdecimal, ranks), None)
+
+
+@contextlib.contextmanager
+def _own_cache_folders() -> Iterator[None]:
+    """Keeps ranks out of each other's files. Taking turns instead would hang at a collective."""
+    rank, before = _rank(), {}
+    if rank is not None:
+        inductor = importlib.import_module("torch._inductor.runtime.runtime_utils").cache_dir()
+        for name, default in (("TORCHINDUCTOR_CACHE_DIR", ""), ("TRITON_CACHE_DIR", "triton")):
+            before[name] = os.environ.get(name)
+            os.environ[name] = str(Path(before[name] or Path(inductor, default), f"rank-{rank}"))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            del os.environ[name]
+            if value is not None:
+                os.environ[name] = value
+
+
+def compile_fixed(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: Literal["inductor", "cuda_graph"] = "inductor",
+) -> Callable[..., Any]:
+    """Compiles `function` for arguments like these, and warms it up on copies of them.
+
+    The result runs without gradients, and refuses any other shape, dtype, device or constant. With
+    no argument on a GPU it compiles nothing, and refuses all the same.
+    """
+    if backend not in _BACKENDS:
+        raise ValueError(f"compile_fixed: backend is {backend!r}, but needs one of {_BACKENDS}")
+    if not isinstance(args, tuple):
+        raise TypeError(f"compile_fixed: args is a {type(args).__name__}, but needs to be a tuple")
+    example = Arguments(args, dict(kwargs or {}))
+    compiled, needed = function, example.signature
+    if example.on_gpu:
+        with contextlib.ExitStack() as scope:
+            scope.enter_context(torch.no_grad())
+            if backend == "inductor":
+                compiled = torch.compile(function, dynamic=False)
+                scope.enter_context(_own_cache_folders())
+                limit = torch._dynamo.config.patch(recompile_limit=_SIGNATURES_A_FUNCTION)
+                scope.enter_context(limit)
+            else:
+                compiled = cuda_graph(function)
+            for _ in range(_WARM_UP_CALLS):
+                example.call(compiled, [tensor.clone() for tensor in example.tensors])
+
+    @functools.wraps(function, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = Arguments(args, kwargs).signature
+        if given != needed:
+            how = ", passed in the same way" if given.leaves == needed.leaves else ""
+            raise ValueError(f"compile_fixed: got ({given}), but needs ({needed}){how}")
+        with torch.no_grad():
+            return compiled(*args, **kwargs)
+
+    return run

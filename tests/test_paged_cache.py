@@ -1,0 +1,142 @@
+"""wl.PagedCache, against a list of tokens for each sequence."""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import warploom as wl
+from harness import oracle
+from harness.run import assert_right
+
+PAGES, PAGE_SIZE = 8, 4
+
+
+class Mirrored:
+    """Each token is a row filled with a number of its own, negated in v."""
+
+    def __init__(self, device="cpu", **options):
+        sizes = {"layers": 2, "pages": PAGES, "page_size": PAGE_SIZE, "kv_heads": 1, "head_size": 8}
+        self.cache, self.device = wl.PagedCache(**sizes, device=device, **options), device
+        self.tokens, self.numbers = {}, itertools.count(1)
+
+    def add(self, parent=None, length=None):
+        sequence = self.cache.add() if parent is None else self.cache.fork(parent, length)
+        self.tokens[sequence] = self.tokens.get(parent, [])[:length]
+        return sequence
+
+    def extend(self, counts):
+        sequences = self.cache.extend(counts)
+        new = []
+        for sequence, count in counts.items():
+            own = list(itertools.islice(self.numbers, count))
+            self.tokens[sequence] += own
+            new += own
+        x = torch.tensor(new, device=self.device).float().view(1, -1, 1, 1).repeat(1, 1, 1, 8)
+        for k, v in zip(self.cache.k, self.cache.v, strict=True):
+            wl.append_to_cache(x, x, -x, k, v, sequences=sequences)
+
+    def check(self):
+        sequences = self.cache.extend(dict.fromkeys(self.tokens, 0))
+        assert sequences.key_lengths.tolist() == [len(own) for own in self.tokens.values()]
+        used = set()
+        for (sequence, own), row in zip(self.tokens.items(), sequences.block_table, strict=True):
+            assert self.cache.length(sequence) == len(own)
+            used.update(row[: -(-len(own) // PAGE_SIZE)].tolist())
+            for pool, sign in ((self.cache.k[0], 1), (self.cache.v[1], -1)):
+                pool = pool if torch.is_tensor(pool) else pool.dequantize().round()
+                assert (sign * pool[row].flatten(0, 1)[: len(own), 0, 0]).tolist() == own
+        assert self.cache.free_pages == PAGES - len(used)
+
+
+STEPS = st.tuples(
+    st.sampled_from(["add", "fork", "fork", "extend", "extend", "all", "truncate", "free"]),
+    st.integers(0, 9),
+    st.integers(0, 11),
+)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(STEPS, min_size=10, max_size=25))
+def test_any_history_keeps_every_sequence_and_loses_no_page(steps):
+    mirror = Mirrored()
+    for action, which, count in steps:
+        sequence = (
+            list(mirror.tokens)[which % len(mirror.tokens)] if mirror.tokens else mirror.add()
+        )
+        length = min(count, len(mirror.tokens[sequence]))
+        if action in ("add", "fork"):
+            mirror.add(sequence if action == "fork" else None, length)
+        elif action == "truncate":
+            mirror.cache.truncate(sequence, length)
+            del mirror.tokens[sequence][length:]
+        elif action == "free":
+            mirror.cache.free(sequence)
+            del mirror.tokens[sequence]
+        else:
+            counts = (
+                dict.fromkeys(mirror.tokens, count % 3) if action == "all" else {sequence: count}
+            )
+            with contextlib.suppress(wl.CacheFullError):
+                mirror.extend(counts)
+        mirror.check()
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8", "int8", "int4"])
+def test_a_prefix_is_shared_until_written_and_a_full_cache_refuses(quantize, device):
+    mirror = Mirrored(device, quantize=quantize)
+    parent = mirror.add()
+    mirror.extend({parent: 10})
+    family = [parent, mirror.add(parent), mirror.add(parent)]
+    assert mirror.cache.free_pages == 5
+    mirror.extend(dict.fromkeys(family, 1))
+    assert mirror.cache.free_pages == 3  # The last to write keeps the page that was shared.
+    with pytest.raises(wl.CacheFullError, match="need 6 pages of 4, but 3 of 8 are free"):
+        mirror.extend(dict.fromkeys(family, 6))
+    mirror.check()
+    mirror.extend(dict.fromkeys(family, 5))
+    assert mirror.cache.free_pages == 0
+    mirror.check()
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_attention_over_it_in_steps_equals_attention_at_once(latent, device):
+    sizes = {"layers": 1, "pages": 9, "kv_heads": 1, "head_size": 128, "value_size": 64}
+    cache = wl.PagedCache(**sizes, dtype=torch.bfloat16, device=device, latent=latent)
+    q, k, v = (torch.randn(2, 40, heads, 128).to(device, torch.bfloat16) for heads in (4, 1, 1))
+    v = (k if latent else v)[..., :64]
+    both, outs = [cache.add(), cache.add()], []
+    for step in zip(*(x.split([35, 1, 4], 1) for x in (q, k, v)), strict=True):
+        sequences = cache.extend(dict.fromkeys(both, step[0].shape[1]))
+        new_q, new_k, new_v = (x.flatten(0, 1)[None] for x in step)
+        new_v, v_cache = (None, None) if latent else (new_v, cache.v[0])
+        wl.append_to_cache(new_q, new_k, new_v, cache.k[0], v_cache, sequences=sequences)
+        out = wl.attention(
+            new_q, cache.k[0], cache.v[0], sequences=sequences, mask=wl.Mask.causal()
+        )
+        outs.append(out.view(2, -1, 4, 64))
+    assert_right({"out": torch.cat(outs, 1)}, oracle.Inputs(q, k, v, right=0))
+
+
+def test_bad_input_is_named_and_changes_nothing():
+    mirror = Mirrored()
+    cache, sequence = mirror.cache, mirror.add()
+    mirror.extend({sequence: 3})
+    for call, error, message in [
+        (lambda: cache.extend({sequence: 5, 7: 1}), KeyError, "sequence 7 was never added"),
+        (lambda: cache.extend({sequence: -1}), ValueError, "cannot grow by -1"),
+        (lambda: cache.fork(sequence, 4), ValueError, "length is 4, but sequence 0 has 3"),
+        (lambda: cache.truncate(sequence, -1), ValueError, "length is -1"),
+        (lambda: cache.free(7), KeyError, "has been freed"),
+        (
+            lambda: wl.PagedCache(layers=1, pages=0, kv_heads=1, head_size=8),
+            ValueError,
+            "at least 1",
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+        mirror.check()
