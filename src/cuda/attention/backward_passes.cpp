@@ -8,8 +8,8 @@
 namespace warploom::cuda {
 namespace {
 
-constexpr int kPrepareThreads = 256, kSinksThreads = 1024;
-constexpr int kFinishThreadsPerRow = 2;
+constexpr int kSinksThreads = 1024;
+constexpr int kThreadsPerRow = 2;
 
 struct Splits {
   int heads = 1, rows = 1;
@@ -95,8 +95,8 @@ void BackwardPasses::prepare() {
   const Kernel kernel =
       attention_pass("cuda/kernels/attention/backward_prepare.cuh", "attention_backward_prepare",
                      problem_)
-          .with({{"kGranuleRows", buffers().padded.granule_rows}, {"kThreads", kPrepareThreads}});
-  queue_.launch(kernel, {.blocks = blocks_, .threads = kPrepareThreads}, params_);
+          .with({{"kGranuleRows", buffers().padded.granule_rows}});
+  queue_.launch(kernel, {.blocks = blocks_, .threads = buffers().padded.granule_rows * kThreadsPerRow}, params_);
 }
 
 void BackwardPasses::finish() {
@@ -107,7 +107,7 @@ void BackwardPasses::finish() {
                               .with({{"kGranuleRows", granule}});
     queue_.launch(
         kernel,
-        {.blocks = blocks_, .threads = granule * kFinishThreadsPerRow, .overlaps_previous = true},
+        {.blocks = blocks_, .threads = granule * kThreadsPerRow, .overlaps_previous = true},
         params_);
   }
   if (params_.sinks_grad != nullptr) {

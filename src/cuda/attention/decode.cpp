@@ -10,7 +10,6 @@
 namespace warploom::cuda::decode {
 namespace {
 
-constexpr int kMergeThreads = 256;
 /// Up to here, reading the cache again for each tile of rows beats reading it for each head.
 constexpr int kFewQueries = 32;
 /// With fewer (key, head) pairs than this for a query, a pass is all overhead.
@@ -52,7 +51,6 @@ Kernel mma_kernel(const Queue& queue, const AttentionProblem& problem, const Til
              {"kCopyBytes", format.copy_bytes},
              {"kNativeFloat8", native_float8},
              {"kValuesInKeys", format.values_in_keys},
-             {"kWarps", warps},
              {"kWarpKeys", tiles.unit_keys / warps},
              {"kStages", tiles.stages},
              {"kBlocks", tiles.blocks_per_multiprocessor}});
@@ -63,10 +61,8 @@ Pieces allocate_pieces(Queue& queue, const Partition& partition, const Tiles& ti
   const std::int64_t rows = slots * partition.blocks_per_team.value() * tiles.rows;
   const std::int64_t values = rows * tiles.value_columns;
   // One allocation, since each costs the host a microsecond.
-  auto* floats = queue.allocate<float>(values + 2 * rows + slots * std::int64_t{sizeof(CutPass) / 4});
-  return {.passes = reinterpret_cast<CutPass*>(floats + values + 2 * rows),
-          .rows = floats + values,
-          .values = floats};
+  auto* floats = queue.allocate<float>(values + 2 * rows);
+  return {.rows = floats + values, .values = floats};
 }
 
 }  // namespace
@@ -115,7 +111,8 @@ void forward(Queue& queue, const AttentionProblem& problem, const AttentionResul
 
   const std::int64_t blocks = i64{params.partition.teams} * params.partition.blocks_per_team.value();
   const std::initializer_list<Constant> shape{{"kRows", tiles.rows},
-                                              {"kValueColumns", tiles.value_columns}};
+                                              {"kValueColumns", tiles.value_columns},
+{"kUnitKeys", tiles.unit_keys}};
   Kernel kernel = request.on_hopper ? attention_kernel("cuda/kernels/attention/decode/latent.cuh",
                                                        "attention_hopper_latent", problem)
                                     : mma_kernel(queue, problem, tiles);
@@ -126,11 +123,13 @@ void forward(Queue& queue, const AttentionProblem& problem, const AttentionResul
                 .overlaps_previous = true},
                params);
   if (!merges) return;
+  // A small block can wait beside the decoding block; the latent kernel leaves no room anyway.
+  const int merge_threads = request.on_hopper ? 1024 : 256;
   queue.launch(
       attention_kernel("cuda/kernels/attention/decode/merge.cuh", "attention_decode_merge", problem)
           .with(shape)
-          .with({{"kThreads", kMergeThreads}}),
-      {.blocks = Pieces::kSlots * blocks, .threads = kMergeThreads, .overlaps_previous = true},
+          .with({{"kThreads", merge_threads}}),
+      {.blocks = blocks, .threads = merge_threads, .overlaps_previous = true},
       params);
 }
 

@@ -122,21 +122,30 @@ Tiles mma_tiles(const Queue& queue, const AttentionProblem& problem, int rows) {
   // A step of about 8 KB pays for its softmax, and leaves room for several in flight.
   MmaLayout layout{problem, CacheFormat(problem), tiles.rows, tiles.value_columns, 32};
   if (layout.stage() > (10 << 10)) layout.warp_keys = 16;
-  layout.warp_keys = tuned("d.", "n", layout.warp_keys);
 
   const Gpu& gpu = queue.gpu();
   const int cap = queue.context().settings.shared_memory_cap;
   const int limit = cap != 0 ? std::min(cap, gpu.shared_bytes) : gpu.shared_bytes;
   const int reserved = gpu.shared_bytes_per_multiprocessor - gpu.shared_bytes;
-  const int register_blocks = tiles.rows * tiles.value_columns <= kFragmentRows * 128 ? 3 : 2;
-  for (auto [warps, stages] : {std::pair{4, 3}, {4, 2}, {2, 2}, {1, 2}}) {
-    warps = tuned("d.", "w", warps), stages = tuned("d.", "s", stages);
-    tiles.shared_bytes = layout.block(warps, stages);
-    if (tiles.shared_bytes > limit) continue;
-    tiles.threads = warps * kWarpSize, tiles.stages = stages;
-    tiles.unit_keys = warps * layout.warp_keys;
-    tiles.blocks_per_multiprocessor = std::min((limit + reserved) / (tiles.shared_bytes + reserved),
-                                               tuned("d.", "b", register_blocks));
+  const bool few_sums = tiles.rows * tiles.value_columns <= kFragmentRows * 128;
+  // Warps that fit an SM's registers. Converting 4-bit codes needs all that it can get.
+  const int most_warps = !few_sums ? 8 : layout.format.code == Code::kInt4 ? 16 : 12;
+  // With fewer passes than SMs, every further block is one more piece to merge.
+  const bool few_passes = i64{problem.parts.sequences} * problem.parts.kv_heads < gpu.multiprocessors;
+
+  struct Shape {
+    int warps, stages;
+    bool wanted = true;
+  };
+  const bool large = tuned("d.", "large", few_passes);
+  if (tuned("d.", "n", 0)) layout.warp_keys = tuned("d.", "n", 0);
+  for (const Shape shape : {Shape{8, 2, most_warps == 16}, {8, 3, large}, {4, 3}, {4, 2}, {2, 2}, {1, 2}}) {
+    tiles.shared_bytes = layout.block(shape.warps, shape.stages);
+    if (!shape.wanted || tiles.shared_bytes > limit) continue;
+    tiles.threads = shape.warps * kWarpSize, tiles.stages = shape.stages;
+    tiles.unit_keys = shape.warps * layout.warp_keys;
+    tiles.blocks_per_multiprocessor =
+        std::min((limit + reserved) / (tiles.shared_bytes + reserved), most_warps / shape.warps);
     return tiles;
   }
   fail<Unsupported>("attention: decoding at head size ", problem.head_size(), " needs ",

@@ -48,6 +48,12 @@ TileSource tile_source(Queue& queue, const TensorView& tensor, int rows, bool ra
   return {queue.tensor_map(layout), row == 0 ? 0 : static_cast<int>(batch / row)};
 }
 
+bool pages_hold_boxes(const AttentionProblem& problem) {
+  const AttentionParts& parts = problem.parts;
+  return is_paged(problem) && parts.pages.page_size % kPageBoxRows == 0 &&
+         parts.keys.starts == nullptr && has_ragged_map(problem.k) && has_ragged_map(problem.v);
+}
+
 /// One call's kernels, and what they have in common.
 class Launcher {
  public:
@@ -84,12 +90,13 @@ class Launcher {
     const bool ragged = !problem_.parts.dense();
     params.schedule = planned.schedule;
     params.q = tile_source(queue_, problem_.q, tiles.query_rows, ragged);
-    if (is_paged(problem_)) {
+    if (is_paged(problem_) && !tiles.page_boxes) {
       params.k_pages = head_tensor(problem_.k);
       params.v_pages = head_tensor(problem_.v);
     } else {
-      params.k = tile_source(queue_, problem_.k, tiles.key_rows, ragged);
-      params.v = tile_source(queue_, problem_.v, tiles.key_rows, ragged);
+      const int rows = tiles.page_boxes ? kPageBoxRows : tiles.key_rows;
+      params.k = tile_source(queue_, problem_.k, rows, ragged);
+      params.v = tile_source(queue_, problem_.v, rows, ragged);
     }
     if (out_grad) params.out_grad = tile_source(queue_, out_grad, tiles.query_rows, ragged);
     if (tiles.bias_stages != 0) params.bias = bias_map(tiles.query_rows);
@@ -109,7 +116,7 @@ class Launcher {
                  {"kBiasStages", tiles.bias_stages},
                  {"kSharedBytes", shared_bytes},
                  {"kProducerRegisters", tiles.producer_registers},
-                 {"kX", tiles.x},  // TUNE
+                 {"kPageBoxes", tiles.page_boxes},
                  {"kSplit", split},
                  {"kSumsQueryGrad", tiles.query_grad == QueryGrad::kSummed},
                  {"kStoresQueryGrad", tiles.query_grad == QueryGrad::kStored}});
@@ -160,7 +167,7 @@ bool serves_backward(const BackwardCall& call) {
 }
 
 void forward(Queue& queue, const AttentionProblem& problem, const AttentionResult& result) {
-  const Tiles tiles = forward_tiles(queue.gpu(), problem);
+  const Tiles tiles = forward_tiles(queue.gpu(), problem, pages_hold_boxes(problem));
   Launcher launcher(queue, problem);
   launcher.params.outputs = forward_outputs(result);
   launcher.stage_bias(tiles);

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "cuda/attention/schedule.h"
-#include "cuda/attention/tune.h"
 
 namespace warploom::cuda::hopper {
 namespace {
@@ -14,17 +13,6 @@ namespace {
 constexpr int kGroupRows = 64;
 constexpr int kPanelColumns = 64, kPanelRowBytes = 128, kTileAlignment = 1024;
 constexpr int kRecordBytes = 768;  // Barriers, Works and Steps.
-
-Tiles retuned(const char* p, Tiles t) {  // TUNE
-  t.x = tuned(p, "x", 0);
-  t.query_stages = tuned(p, "qs", t.query_stages);
-  t.key_stages = tuned(p, "ks", t.key_stages);
-  t.value_stages = tuned(p, "vs", t.value_stages);
-  t.out_grad_stages = tuned(p, "os", t.out_grad_stages);
-  t.bias_stages = tuned(p, "bs", t.bias_stages);
-  t.producer_registers = tuned(p, "regs", t.producer_registers);
-  return t;
-}
 
 int tile_bytes(int rows, int columns) {
   return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes;
@@ -70,7 +58,7 @@ double forward_cost(const Gpu& gpu, const AttentionProblem& problem, ForwardShap
   // What a step and a work cost beyond their scores, in keys.
   constexpr double kStepOverhead = 12, kWorkOverhead = 64;
   // A third warpgroup shares each load, and hides more of the softmax, which bounds small heads.
-  const double gain = shape.groups == 2 ? 1 : widest_head(problem) <= 96 ? 1.2 : 1.1;
+  const double gain = shape.groups == 2 ? 1 : widest_head(problem) <= 96 && !has_busy_scores(problem) ? 1.2 : 1.1;
   const int rows = shape.groups * kGroupRows;
   const WalkLengths walks = walk_lengths(problem.parts, Side::kQueries, rows, shape.key_rows);
   const auto cost = [&](double steps) {
@@ -109,7 +97,7 @@ bool bias_comes_in_tiles(const AttentionProblem& problem) {
          problem.parts.bias.key_stride != 0;
 }
 
-Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem) {
+Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem, bool pages_hold_boxes) {
   const int slices = ceil_div(problem.value_size(), kMaxAccumulatorColumns);
   const int value_columns =
       slices == 1 ? problem.value_size() : round_up(ceil_div(problem.value_size(), slices), 8);
@@ -120,7 +108,8 @@ Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem) {
                  .value_columns = value_columns,
                  .query_stages = 1,
                  .bias_stages = bias_comes_in_tiles(problem) && shape.key_rows >= 64 ? 2 : 0,
-                 .producer_registers = shape.groups == 3 ? 32 : is_paged(problem) ? 56 : 40};
+                 .producer_registers = shape.groups == 3 ? 32 : is_paged(problem) ? 56 : 40,
+                 .page_boxes = pages_hold_boxes && shape.key_rows % kGroupRows == 0};
   };
 
   Tiles tiles;
@@ -132,16 +121,16 @@ Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem) {
       // A third warpgroup leaves the producer too few registers to gather pages.
       if (groups == 3 && (key_rows < 80 || is_paged(problem))) continue;
       const Tiles candidate = smallest_layout(shape);
+      if (pages_hold_boxes && !candidate.page_boxes && key_rows > kGroupRows) continue;
       if (!fits_registers(problem, shape, value_columns)) continue;
       if (candidate.shared_bytes(problem.head_size()) > gpu.shared_bytes) continue;
       const double cost = forward_cost(gpu, problem, shape);
       if (cost < least) tiles = candidate, least = cost;
     }
   }
-  tiles = smallest_layout({tuned("f.", "g", tiles.groups), tuned("f.", "n", tiles.key_rows)});  // TUNE
   Budget budget(gpu, problem, tiles);
   budget.raise(&Tiles::query_stages, 2);
-  return retuned("f.", tiles);
+  return tiles;
 }
 
 Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
@@ -157,11 +146,10 @@ Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
   Budget budget(gpu, problem, tiles);
   if (is_wide(problem)) {
     tiles.kernel_bytes = 2 * tiles.key_rows * tiles.query_rows * int{sizeof(float)};
-    return retuned("k.", tiles);
+    return tiles;
   }
 
   if (widest_head(problem) <= kPanelColumns && !has_busy_scores(problem)) tiles.query_rows *= 2;
-  tiles.query_rows = tuned("k.", "m", tiles.query_rows);  // TUNE
   const Visibility all{parts.band, parts.queries.rows, parts.keys.rows};
   const bool one_tile_serves_all =
       parts.dense() && !is_patterned(problem) && all.keys > 0 && all.keys <= tiles.key_rows &&
@@ -183,7 +171,7 @@ Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
     budget.raise(&Tiles::bias_stages, 2);
   }
   budget.raise(&Tiles::key_stages, 2);
-  return retuned("k.", tiles);
+  return tiles;
 }
 
 Tiles query_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
@@ -200,9 +188,6 @@ Tiles query_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
     const int fragments = problem.head_size() / 2 + key_rows;
     if (fragments <= (has_busy_scores(problem) ? 160 : 192) && budget.fits()) break;
   }
-  tiles.groups = tuned("q.", "g", 2), tiles.query_rows = 64 * tiles.groups;  // TUNE
-  if (tiles.groups == 3) tiles.producer_registers = 32;  // TUNE
-  tiles.key_rows = tuned("q.", "n", tiles.key_rows);  // TUNE
   budget.raise(&Tiles::value_stages, 2);
   if (bias_comes_in_tiles(problem)) {
     budget.raise(&Tiles::bias_stages, 1);
@@ -210,7 +195,7 @@ Tiles query_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
   }
   budget.raise(&Tiles::query_stages, 2);
   budget.raise(&Tiles::out_grad_stages, 2);
-  return retuned("q.", tiles);
+  return tiles;
 }
 
 }  // namespace warploom::cuda::hopper

@@ -20,7 +20,7 @@ struct Tiles {
   int bias_stages = 0;    ///< With none, a bias is read from global memory.
   int kernel_bytes = 0;   ///< Of the shared memory that the kernel adds to the pipeline's.
   int producer_registers = 0;
-  int x = 0;  // TUNE
+  bool page_boxes = false;  ///< TMA loads paged keys; otherwise they are gathered.
   QueryGrad query_grad = QueryGrad::kNone;
 
   int held_rows() const { return side == Side::kQueries ? query_rows : key_rows; }
@@ -36,7 +36,7 @@ bool is_wide(const AttentionProblem& problem);
 /// Whether TMA can bring the bias, after a copy if need be.
 bool bias_comes_in_tiles(const AttentionProblem& problem);
 
-Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem);
+Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem, bool pages_hold_boxes);
 Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem);
 Tiles query_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem);
 

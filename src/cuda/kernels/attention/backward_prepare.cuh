@@ -3,33 +3,62 @@
 
 #include "cuda/kernels/attention/schedule.cuh"
 #include "cuda/kernels/ptx/launch.cuh"
+#include "cuda/kernels/ptx/mma.cuh"
 
 namespace warploom {
 
-using Values = Chunk<Element>;
-constexpr int kChunks = kValueSize / Values::kSize;
-constexpr int kLanesPerRow = kChunks <= 8 ? 4 : 8;
-constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
+constexpr int kThreads = kGranuleRows / kFragmentRows * kWarpSize;
+constexpr int kDepth = 16;
 
-WARPLOOM_INLINE Values load_values(const HeadTensor& tensor, const Work& work, int row, int chunk) {
-  const bool exists = row < work.queries.length && chunk < kChunks;
-  const auto rows = rows_from<Element, kValueSize>(tensor, work.queries, work.head, row);
-  const uint4 bits = exists ? __ldg(reinterpret_cast<const uint4*>(rows.data) + chunk) : uint4{};
-  return __builtin_bit_cast(Values, bits);
+/// A lane's quarter of 16 columns.
+struct alignas(4 * sizeof(Element)) Quarter {
+  Element items[kDepth / kQuad];
+
+  WARPLOOM_INLINE u32 pair(int index) const { return reinterpret_cast<const u32*>(items)[index]; }
+};
+
+WARPLOOM_INLINE Quarter load_quarter(const GlobalRows<Element>& rows, int half, int first_column) {
+  using Bits = Either<kFloat32, uint4, uint2>;
+  const int row = lane_row() + 8 * half, column = first_column + 2 * lane_column();
+  const auto* from = reinterpret_cast<const Bits*>(rows.at(row, column));
+  return __builtin_bit_cast(Quarter, rows.holds(row, column) ? __ldg(from) : Bits{});
 }
 
-/// The row sum of dO * O, in all the row's lanes.
-WARPLOOM_INLINE float output_dot(const BackwardPassParams& params, const Work& work, int row) {
-  float sum = 0;
+/// The row sums of dO * O, for row lane_row() + 8 * half in all the lanes of a quad.
+///
+/// They are the diagonal of a tensor core's product, which rounds as it will for dO V'. So where a
+/// row's output is one key's value, the two cancel exactly.
+WARPLOOM_INLINE void sum_products(float (&sums)[2], const GlobalRows<Element>& out,
+                                  const GlobalRows<Element>& out_grad) {
+  float products[2][4] = {};
+#pragma unroll 8
+  for (int column = 0; column < kValueSize; column += kDepth) {
+    const Quarter grads[2] = {load_quarter(out_grad, 0, column), load_quarter(out_grad, 1, column)};
 #pragma unroll
-  for (int first = 0; first < kChunks; first += kLanesPerRow) {
-    const int chunk = first + threadIdx.x % kLanesPerRow;
-    const Values out = load_values(params.out, work, row, chunk);
-    const Values grad = load_values(params.out_grad, work, row, chunk);
+    for (int half = 0; half < 2; ++half) {
+      const Quarter values = load_quarter(out, half, column);
+      if constexpr (kFloat32) {
 #pragma unroll
-    for (int i = 0; i < Values::kSize; ++i) sum += to_float(out.items[i]) * to_float(grad.items[i]);
+        for (int i = 0; i < 4; ++i) {
+          products[half][i] += to_float(values.items[i]) * to_float(grads[half].items[i]);
+        }
+      } else {
+        const u32 left[4] = {grads[0].pair(0), grads[1].pair(0), grads[0].pair(1), grads[1].pair(1)};
+        const u32 right[2] = {values.pair(0), values.pair(1)};
+        mma<Element>(products[half], left, right);
+      }
+    }
   }
-  return lane_sum<kLanesPerRow>(sum);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float own = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool diagonal = half_of(i) == half && lane_column() + column_of(i) == lane_row();
+      own += kFloat32 || diagonal ? products[half][i] : 0;
+    }
+    sums[half] = lane_sum<kQuad>(own);
+  }
 }
 
 WARPLOOM_INLINE void write_statistics(const BackwardPassParams& params, const Work& work, int row,
@@ -60,22 +89,19 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (ticket < 0) return;
   const Work work = work_for<Side::kQueries, kGranuleRows>(ticket, params.schedule, params.parts);
 
-  __shared__ float dots[kGranuleRows];
-#pragma unroll
-  for (int first = 0; first < kGranuleRows; first += kRowsAtOnce) {
-    const int row = first + threadIdx.x / kLanesPerRow;
-    const float dot = output_dot(params, work, work.first + row);
-    if (row < kGranuleRows && threadIdx.x % kLanesPerRow == 0) dots[row] = dot;
-  }
+  const int row = work.first + warp_index() * kFragmentRows;
+  const auto rows_of = [&](const HeadTensor& tensor) {
+    return rows_from<Element, kValueSize>(tensor, work.queries, work.head, row);
+  };
+  float dots[2];
+  sum_products(dots, rows_of(params.out), rows_of(params.out_grad));
   if (params.buffers.query_grad_sums != nullptr) {
     auto* sums =
         reinterpret_cast<float4*>(query_grad_sums(params.buffers, work, work.head, work.first));
     for (int i = threadIdx.x; i < kGranuleRows * kHeadSize / 4; i += kThreads) sums[i] = {};
   }
-  __syncthreads();
-  if (threadIdx.x < kGranuleRows) {
-    write_statistics(params, work, work.first + threadIdx.x, dots[threadIdx.x]);
-  }
+  const int half = lane() % kQuad;
+  if (half < 2) write_statistics(params, work, row + lane_row() + 8 * half, half == 0 ? dots[0] : dots[1]);
 }
 
 }  // namespace warploom

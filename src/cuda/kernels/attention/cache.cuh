@@ -9,8 +9,10 @@ class CacheRow {
  public:
   WARPLOOM_INLINE CacheRow(const AttentionParts& parts, const Tile& tile, int key, bool exists)
       : place_{tile.keys.batch, tile.keys.start + key}, exists_(exists) {
-    if (kPaged && exists) place_ = parts.pages.find(tile.sequence, place_.row);
+    if (kPaged) place_ = exists ? parts.pages.find(tile.sequence, place_.row) : KeyPlace{0, 0};
   }
+
+  WARPLOOM_INLINE const KeyPlace& place() const { return place_; }
 
   /// Null if the key does not exist. The tensor's strides count Ts.
   template <class T>

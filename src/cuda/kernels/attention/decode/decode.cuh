@@ -12,7 +12,7 @@
 
 namespace warploom {
 
-constexpr int kUnitKeys = kWarps * kWarpKeys, kThreads = kWarps * kWarpSize;
+constexpr int kWarps = kUnitKeys / kWarpKeys, kThreads = kWarps * kWarpSize;
 
 using KeyTile = CacheTile<kHeadSize, kKeyGroups, kHeadSize / greater(kKeyGroups, 1)>;
 using ValueTile = CacheTile<kValueColumns, kValueGroups, kValueSize / greater(kValueGroups, 1)>;
@@ -198,7 +198,7 @@ WARPLOOM_INLINE void merge_warps(const DecodeParams& params, const Segment& segm
       merged.add({result.rows[row], reinterpret_cast<const float4&>(result.values[row][column])},
                  params.parts);
     }
-    if (segment.piece_row == Segment::kWhole) {
+    if (segment.is_whole()) {
       merged.store_output(params, segment.work, row, column);
     } else {
       merged.store(params.pieces, segment.piece_row + row, column);
@@ -211,7 +211,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int warp = warp_index();
-  Run<kUnitKeys> run(params);
+  Run run(params);
   for (Segment segment; run.next(segment);) {
     WarpDecoder decoder(params, segment, warp);
     load_queries(params, segment.work, warp);

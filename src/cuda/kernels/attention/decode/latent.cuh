@@ -15,11 +15,11 @@
 
 namespace warploom {
 
-constexpr int kStepKeys = 64, kHalfColumns = kValueSize / 2;
+constexpr int kHalfColumns = kValueSize / 2;
 constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
 static_assert(kRows == kGroupRows && kValueColumns == kValueSize && kHalfColumns % kPanelColumns == 0);
 
-using Weights = PackedFragment<Element, kStepKeys>;
+using Weights = PackedFragment<Element, kUnitKeys>;
 
 /// In the order of the registers: each thread reads what its twin wrote.
 struct Handover {
@@ -28,7 +28,7 @@ struct Handover {
 };
 
 using QueryRing = Ring<SwizzledTile<Element, kRows, kHeadSize>, 1, BeforeRings<RingBarriers>>;
-using KeyRing = Ring<SwizzledTile<Element, kStepKeys, kHeadSize>, 2, QueryRing>;
+using KeyRing = Ring<SwizzledTile<Element, kUnitKeys, kHeadSize>, 2, QueryRing>;
 using HandoverRing = Ring<Handover, 1, KeyRing>;
 static_assert(HandoverRing::kEnd <= kSharedBytes);
 
@@ -42,13 +42,13 @@ struct OutputRows {
   WARPLOOM_INLINE static int half(int row) { return (row - lane_row()) / 8; }
 };
 
-WARPLOOM_INLINE void produce(const DecodeParams& params, Run<kStepKeys>& run) {
+WARPLOOM_INLINE void produce(const DecodeParams& params, Run& run) {
   QueryRing q;
   KeyRing k;
   for (Segment segment; run.next(segment);) {
     const Work& work = segment.work;
-    for (int first = segment.keys.begin; first < segment.keys.end; first += kStepKeys) {
-      const int key = first + row_to_find<kStepKeys>();
+    for (int first = segment.keys.begin; first < segment.keys.end; first += kUnitKeys) {
+      const int key = first + row_to_find<kUnitKeys>();
       const CacheRow row(params.parts, work, key, key < segment.keys.end);
       const auto* keys = reinterpret_cast<const Element*>(row.in<char>(params.k, work.head));
       k.acquire();
@@ -68,16 +68,16 @@ class Consumer {
   WARPLOOM_INLINE Consumer(const DecodeParams& params, int warp)
       : params_(params), warp_row_(warp % kGroupWarps * kFragmentRows) {}
 
-  WARPLOOM_INLINE void follow(Run<kStepKeys>& run) {
+  WARPLOOM_INLINE void follow(Run& run) {
     for (Segment segment; run.next(segment);) {
       output_.clear();
       softmax_ = {};
       rows_[0] = rows_[1] = {};
       const Interval& keys = segment.keys;
-      for (int first = keys.begin; first < keys.end; first += kStepKeys) {
+      for (int first = keys.begin; first < keys.end; first += kUnitKeys) {
         k_.wait();
-        const Weights weights = kScores ? score(segment, first, first + kStepKeys >= keys.end) : take_over();
-        start_accumulate(output_, weights, k_.slot().view<kStepKeys, kHalfColumns>(0, kFirstColumn));
+        const Weights weights = kScores ? score(segment, first, first + kUnitKeys >= keys.end) : take_over();
+        start_accumulate(output_, weights, k_.slot().view<kUnitKeys, kHalfColumns>(0, kFirstColumn));
         wait_for(output_);
         k_.release();
       }
@@ -91,14 +91,14 @@ class Consumer {
   WARPLOOM_INLINE static int twin() { return threadIdx.x % kGroupThreads; }
 
   WARPLOOM_INLINE Weights score(const Segment& segment, int first, bool last) {
-    Fragment<kStepKeys> scores;
+    Fragment<kUnitKeys> scores;
     q_.wait();
     publish_to_async_readers();
     start_multiply(scores, q_.slot().view(), transposed(k_.slot().view()));
     wait_for(scores);
     q_.release(last);
 
-    const Step step = segment.step_at(first, kStepKeys);
+    const Step step = segment.step_at(first, kUnitKeys);
     const DecodePlace place(params_, segment.work, step, warp_row_);
     modify_scores(scores, place, GlobalBias{});
     apply_mask(scores, place);
@@ -144,7 +144,7 @@ class Consumer {
   }
 
   WARPLOOM_INLINE void write(const Segment& segment) {
-    const bool whole = segment.piece_row == Segment::kWhole;
+    const bool whole = segment.is_whole();
     const i64 piece_row = segment.piece_row + warp_row_;
     OutputRows<Element> to;
     float scales[2];
@@ -194,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  Run<kStepKeys> run(params);
+  Run run(params);
   const int warp = warp_index();
   if (warp < kGroupWarps) {
     shrink_registers_to<kProducerRegisters>();

@@ -22,10 +22,9 @@ struct Partition {
   int unit_multiple = 1;   ///< A pass is padded to this, so that equal passes are cut alike.
 };
 
-/// A pass that several teams share.
-struct alignas(16) CutPass {
-  int sequence, pass;
-  int first_team, teams;  ///< No teams: the slot is unused.
+/// The teams that share a pass.
+struct Sharers {
+  int first, count;
 };
 
 /// A team has two slots: for a pass that began before its run, and for one that begins in its run
@@ -33,12 +32,11 @@ struct alignas(16) CutPass {
 struct Pieces {
   static constexpr int kSlots = 2;
 
-  CutPass* passes = nullptr;  ///< [team][slot]; null if no pass is cut.
   float* rows = nullptr;      ///< [team][slot][block][row] of SoftmaxRow.
   float* values = nullptr;    ///< [team][slot][block][row][column], not yet divided by the sum.
 
-  WARPLOOM_INLINE static constexpr int slot(const CutPass& pass, int team) {
-    return kSlots * team + (team == pass.first_team ? 1 : 0);
+  WARPLOOM_INLINE static constexpr int slot(const Sharers& sharers, int team) {
+    return kSlots * team + (team == sharers.first ? 1 : 0);
   }
 };
 

@@ -25,9 +25,9 @@ struct Member {
     return {{sequence, first, params.parts.queries[sequence], params.parts.keys[sequence]}, head, slice};
   }
 
-  /// The index of its first row in Pieces::rows.
-  WARPLOOM_INLINE i64 piece_row(const Partition& partition, int slot) const {
-    return (i64{slot} * partition.blocks_per_team.value() + index) * kRows;
+  /// Where its twin in `of_team` puts its first row in Pieces::rows.
+  WARPLOOM_INLINE i64 piece_row(const Partition& partition, Sharers sharers, int of_team) const {
+    return (i64{Pieces::slot(sharers, of_team)} * partition.blocks_per_team.value() + index) * kRows;
   }
 };
 

@@ -6,13 +6,14 @@ namespace warploom {
 
 /// A block's share of one pass.
 struct Segment {
-  static constexpr i64 kWhole = -1;
-
   Work work;
   int rows;        ///< That exist.
   Interval keys;   ///< Possibly none.
   Interval clear;  ///< The keys that all its rows see.
-  i64 piece_row;   ///< Where its first row goes among the Pieces, or kWhole.
+  Sharers sharers;
+  i64 piece_row;  ///< Where its first row goes among the Pieces, unless it is whole.
+
+  WARPLOOM_INLINE bool is_whole() const { return sharers.count == 1; }
 
   WARPLOOM_INLINE Step step_at(int first, int size) const {
     return {.first = first,
@@ -21,9 +22,8 @@ struct Segment {
   }
 };
 
-/// Walks a block's run of a Partition whose unit is kUnitKeys. Each warp finds the run for itself,
+/// Walks a block's run of a Partition whose unit is kUnitKeys keys. Each warp finds the run for itself,
 /// from the lengths on the device: that is quicker than a kernel that plans for all.
-template <int kUnitKeys>
 class Run {
  public:
   WARPLOOM_INLINE explicit Run(const DecodeParams& params)
@@ -33,8 +33,9 @@ class Run {
     at_ = member_.team * each_;
     end_ = min(at_ + each_, total);
     if (at_ < end_) find_first_sequence();
-    for (int slot = 0; slot < Pieces::kSlots; ++slot) record(Pieces::kSlots * member_.team + slot, {});
   }
+
+  WARPLOOM_INLINE const Member& member() const { return member_; }
 
   /// Returns false at the end of the run.
   WARPLOOM_INLINE bool next(Segment& segment) {
@@ -108,10 +109,8 @@ class Run {
     at_ = min(end, end_);
 
     const int first_team = begin / each_, last_team = (end - 1) / each_;
-    const CutPass cut{sequence_, pass, first_team, last_team - first_team + 1};
-    const int slot = Pieces::slot(cut, member_.team);
-    if (cut.teams > 1) record(slot, cut);
-    segment.piece_row = cut.teams > 1 ? member_.piece_row(params_.partition, slot) : Segment::kWhole;
+    segment.sharers = {first_team, last_team - first_team + 1};
+    segment.piece_row = member_.piece_row(params_.partition, segment.sharers, member_.team);
 
     const Work& work = segment.work = member_.work(params_, sequence_, pass);
     segment.rows = rows_in(work, params_.partition);
@@ -126,11 +125,6 @@ class Run {
     segment.keys = {extent.keys.begin + skipped * kUnitKeys, min(stop, met.end)};
     segment.clear = visibility.met_by_all(Side::kQueries, queries);
     return true;
-  }
-
-  WARPLOOM_INLINE void record(int slot, const CutPass& pass) const {
-    CutPass* passes = params_.pieces.passes;
-    if (passes != nullptr && member_.index == 0 && threadIdx.x == 0) passes[slot] = pass;
   }
 
   const DecodeParams& params_;

@@ -78,13 +78,13 @@ class ForwardConsumer : Consumer {
   }
 
   WARPLOOM_INLINE void start_scores(Scores& scores) {
-    if (kPaged && !(kX & 1)) publish_to_async_readers();
+    if (kGathers) publish_to_async_readers();
     start_multiply(scores, q.slot().view<kGroupRows>(group_row()), transposed(k.slot().view()));
   }
 
   WARPLOOM_INLINE void start_output() {
     v.wait();
-    if (kPaged && !(kX & 1)) publish_to_async_readers();
+    if (kGathers) publish_to_async_readers();
     start_accumulate(output_, weights_, v.slot().view());
   }
 

@@ -70,8 +70,7 @@ class KeyGradientConsumer : Consumer {
     const ColumnStatistics<kQueryRows> statistics{StepStatistics::at(q.stage()).rows[0], kQueryRows};
     const ScorePlace<kSide> place{parts_, work, step, warp_row()};
     wait_for<1>(scores);
-    auto weights = recover_weights(scores, place, bias_reader(), statistics);
-    if (kX & 1) pin(weights.through_cap), weights.plain = weights.through_cap, out_grad.wait();
+    const auto weights = recover_weights(scores, place, bias_reader(), statistics);
     wait_for(grads);
     v.release(last);
     to_score_gradient(grads, weights.through_cap, parts_, statistics);

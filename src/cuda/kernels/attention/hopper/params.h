@@ -18,9 +18,12 @@ struct TileSource {
   int rows_per_batch;  ///< The batch's stride along `end`.
 };
 
+/// The rows of a paged cache that one TMA copy brings.
+constexpr int kPageBoxRows = 16;
+
 struct HopperParams {
   TileSource q, k, v, out_grad;
-  HeadTensor k_pages, v_pages;  ///< In place of k and v, when they are paged.
+  HeadTensor k_pages, v_pages;  ///< In place of k and v, when their rows are gathered.
   TensorMap bias;  ///< (key, query, head, batch)
   AttentionParts parts;
   Schedule schedule;

@@ -17,6 +17,7 @@ constexpr int kStepRows = kHoldsQueries ? kKeyRows : kQueryRows;
 constexpr int kHeldStages = kHoldsQueries ? kQueryStages : kKeyStages;
 constexpr int kStepStages = kHoldsQueries ? kKeyStages : kQueryStages;
 constexpr bool kBackward = kOutGradStages > 0;
+constexpr bool kGathers = kPaged && !kPageBoxes;
 constexpr int kConsumerWarps = kGroups * kGroupWarps, kThreads = (kGroups + 1) * kGroupThreads;
 
 // Named barriers.

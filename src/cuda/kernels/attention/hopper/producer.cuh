@@ -1,51 +1,12 @@
 #pragma once
 
-#include "cuda/kernels/attention/hopper/pipeline.cuh"
-#include "cuda/kernels/attention/cache.cuh"
+#include "cuda/kernels/attention/hopper/loads.cuh"
 #include "cuda/kernels/ptx/launch.cuh"
-#include "cuda/kernels/ptx/tma.cuh"
-#include "cuda/kernels/tile/group_gather.cuh"
 
 namespace warploom {
 
-/// Where a tile starts in q, k, v or dO.
-struct TileCorner {
-  Span span;
-  int head, row, column = 0;
-};
-
-WARPLOOM_INLINE auto coordinates(const TileSource& source, const TileCorner& at) {
-  if constexpr (kRagged) {
-    const int end = at.span.batch * source.rows_per_batch + at.span.start + at.span.length;
-    const int row = TileSource::kRaggedRows - at.span.length + at.row;
-    return Coordinates<5>{at.column, row, at.head, end, TileSource::kRaggedRows};
-  } else {
-    return Coordinates<4>{at.column, at.row, at.head, at.span.batch};
-  }
-}
-
-/// Fills the slot that `ring` has acquired. `extra_bytes` come by other copies, on the barrier returned.
-template <class TileRing, int kRank>
-WARPLOOM_INLINE const Barrier& fill(TileRing& ring, const TensorMap& map, Coordinates<kRank> at,
-                                    int extra_bytes = 0) {
-  const auto& tile = ring.slot();
-  const Barrier& full = ring.promise(sizeof(tile) + extra_bytes);
-#pragma unroll
-  for (int panel = 0; panel < tile.kPanels; ++panel, at.along[0] += kPanelColumns) {
-    load_box(tile.panel(panel), map, at, full);
-  }
-  return full;
-}
-
-template <class TileRing>
-WARPLOOM_INLINE void load(TileRing& ring, const TileSource& source, const TileCorner& at) {
-  ring.acquire();
-  fill(ring, source.map, coordinates(source, at));
-}
-
 /// Draws tickets, walks them, and loads tiles in the order of their use. One thread does it all,
-/// unless keys are paged: TMA would need a copy for each page, so then its whole warpgroup follows
-/// it, and gathers the rows of K and V.
+/// unless keys are paged: then its whole warpgroup follows it, and shares the loads of K and V.
 class Producer : Pipeline {
  public:
   WARPLOOM_INLINE explicit Producer(const HopperParams& params) : params_(params) {}
@@ -62,7 +23,7 @@ class Producer : Pipeline {
       if (kPaged) share_ticket();
     }
     load_late_values();
-    if (kPaged) wait_for_copies();
+    if (kGathers) wait_for_copies();
     if (!leads()) return;
     held().acquire();
     work_slot().head = kNoWork;
@@ -76,18 +37,6 @@ class Producer : Pipeline {
   // wait for the work before to end lets the first step's tile pass.
   static constexpr bool kHeldGoesFirst = kHeldStages > 1;
 
-  /// A tile of K or V: TMA's coordinates, or the row that this thread finds for the gather.
-  WARPLOOM_INLINE auto find(const TileSource& source, const HeadTensor& pages, const Work& work,
-                            const TileCorner& at) const {
-    if constexpr (kPaged) {
-      const int key = at.row + row_to_find<kKeyRows>();
-      const CacheRow row(params_.parts, work, key, key < work.keys.length);
-      return row.in<Element>(pages, at.head, at.column);
-    } else {
-      return coordinates(source, at);
-    }
-  }
-
   /// From the last key to the first: under a causal mask the largest scores tend to come first.
   WARPLOOM_INLINE void walk_keys(const Work& work) {
     const TileWalk walk(params_.parts, work, work.head);
@@ -96,9 +45,9 @@ class Producer : Pipeline {
     for (int index = walk.size() - 1; index >= 0; --index) {
       const Step step = walk[index];
       const TileCorner keys{work.keys, kv_head, step.first};
-      const auto key_tile = find(params_.k, params_.k_pages, work, keys);
+      const KeyLoad key_load(params_.parts, work, params_.k, params_.k_pages, keys);
       begin_step(step, index == 0);
-      fill_keys(k, params_.k, key_tile, kHeadSize);
+      key_load.fill_slot(k, params_.k.map, kHeadSize);
       load_late_values();
       if (index == walk.size() - 1) {
         if (!kHeldGoesFirst) load_held(work);
@@ -108,7 +57,7 @@ class Producer : Pipeline {
         load(v, params_.v, keys);
       } else {
         const TileCorner values{work.keys, kv_head, step.first, value_column(work)};
-        late_values_ = find(params_.v, params_.v_pages, work, values);
+        late_values_ = KeyLoad(params_.parts, work, params_.v, params_.v_pages, values);
         late_columns_ = kValueSize - values.column;
       }
       load_bias(work, step);
@@ -150,16 +99,6 @@ class Producer : Pipeline {
     meet_at<kGroupThreads>(kTicketBarrier);
   }
 
-  template <class TileRing, class From>
-  WARPLOOM_INLINE static void fill_keys(TileRing& ring, const TileSource& source, From from,
-                                        int columns) {
-    if constexpr (kPaged) {
-      gather_into(ring, from, columns);
-    } else {
-      fill(ring, source.map, from);
-    }
-  }
-
   WARPLOOM_INLINE void load_held(const Work& work) {
     if (!leads()) return;
     const TileSource& source = kHoldsQueries ? params_.q : params_.k;
@@ -194,7 +133,7 @@ class Producer : Pipeline {
   WARPLOOM_INLINE void load_late_values() {
     if (kBackward || late_columns_ == 0) return;
     v.acquire();
-    fill_keys(v, params_.v, late_values_, kValueColumns < kValueSize ? late_columns_ : kValueSize);
+    late_values_.fill_slot(v, params_.v.map, kValueColumns < kValueSize ? late_columns_ : kValueSize);
   }
 
   WARPLOOM_INLINE void load_bias(const Work& work, const Step& step) {
@@ -208,7 +147,7 @@ class Producer : Pipeline {
 
   const HopperParams& params_;
   int ticket_ = blockIdx.x;
-  Either<kPaged, const Element*, Coordinates<kRagged ? 5 : 4>> late_values_{};
+  KeyLoad late_values_{};
   int late_columns_ = 0;
 };
 
@@ -221,11 +160,10 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
   static_assert(KernelConsumer::kSharedEnd <= kSharedBytes);
 
   if (threadIdx.x == 0) {
-    constexpr int kKeyWriters = kPaged ? kGatherWriters : 1;
     prefetch(params.q.map);
-    if (!kPaged) prefetch(params.k.map), prefetch(params.v.map);
+    if (!kGathers) prefetch(params.k.map), prefetch(params.v.map);
     QueryRing::init(1, kConsumerWarps), OutGradRing::init(1, kConsumerWarps);
-    KeyRing::init(kKeyWriters, kConsumerWarps), ValueRing::init(kKeyWriters, kConsumerWarps);
+    KeyRing::init(KeyLoad::kWriters, kConsumerWarps), ValueRing::init(KeyLoad::kWriters, kConsumerWarps);
     BiasRing::init(1, kConsumerWarps);
     KernelConsumer::init_rings();
     publish_barriers();

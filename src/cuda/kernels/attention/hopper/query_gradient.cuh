@@ -42,8 +42,7 @@ class QueryGradientConsumer : Consumer {
     wait_for<1>(scores);
     q.release(last);
     const ScorePlace<kSide> place{parts_, work, step, warp_row()};
-    auto weights = recover_weights(scores, place, bias_reader(), statistics);
-    if (kX & 1) pin(weights.through_cap), v.wait();
+    const auto weights = recover_weights(scores, place, bias_reader(), statistics);
 
     wait_for(grads);
     v.release();
