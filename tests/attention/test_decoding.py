@@ -133,7 +133,12 @@ QUANTISED = {
 @pytest.mark.fallback
 @pytest.mark.parametrize("name", QUANTISED)
 def test_layouts_of_scales(name, backend):
-    check_all(backend, [QUANTISED[name], QUANTISED[name].but(keys=200)])
+    case = QUANTISED[name]
+    if case.dtype == torch.float32 and backend.device == "cuda" and backend.name != "fallback":
+        with pytest.raises(RuntimeError, match="quantised caches do not take float32"):
+            backend.run(forward, case.inputs().to("cuda"))
+    else:
+        check_all(backend, [case, case.but(keys=200)])
 
 
 @pytest.mark.parametrize("heads", [16, 128])

@@ -82,7 +82,7 @@ void offer_last_resorts(Chooser& chooser, int slices) {
 bool is_short(const AttentionParts& parts, Side side) {
   constexpr int kTileRows = 128, kShortWalk = 384;
   return typical_length(parts, side) <= kTileRows / 2 ||
-         walk_lengths(parts, side, kTileRows).mean < kShortWalk;
+         walk_lengths(parts, side, kTileRows, 1).mean < kShortWalk;
 }
 
 /// Whether the scores need no more registers than their own.

@@ -53,9 +53,6 @@ class Ring {
     return full;
   }
 
-  /// A producer thread that has no part in the slot moves on.
-  WARPLOOM_INLINE void skip() { ++turn_; }
-
   /// A thread has started its cp.async copies to the slot, and moves on. The ring needs a writer for
   /// each such thread, and one more: the `leader`, whose own stores become visible too.
   WARPLOOM_INLINE void promise_copies(bool leader) {
