@@ -40,7 +40,8 @@ def test_finfo_min_on_whole_rows(keys, dtype, backend):
     inputs.bias[:, :, 3:11] = torch.finfo(dtype).min
     out = check(backend, inputs)["out"]
     if dtype != torch.float16:  # Whose least value does not swallow a score.
-        torch.testing.assert_close(out[:, 3], inputs.v.mean(1), atol=torch.finfo(dtype).eps, rtol=0)
+        mean = inputs.v.double().mean(1)
+        torch.testing.assert_close(out[:, 3].double(), mean, atol=torch.finfo(dtype).eps, rtol=0)
 
 
 @pytest.mark.parametrize("queries", [1, 40])

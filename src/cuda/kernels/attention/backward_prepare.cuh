@@ -19,9 +19,10 @@ struct alignas(4 * sizeof(Element)) Quarter {
 
 WARPLOOM_INLINE Quarter load_quarter(const GlobalRows<Element>& rows, int half, int first_column) {
   using Bits = Either<kFloat32, uint4, uint2>;
-  const int row = lane_row() + 8 * half, column = first_column + 2 * lane_column();
-  const auto* from = reinterpret_cast<const Bits*>(rows.at(row, column));
-  return __builtin_bit_cast(Quarter, rows.holds(row, column) ? __ldg(from) : Bits{});
+  const int row = lane_row() + 8 * half, column = 2 * lane_column();
+  const auto* from = reinterpret_cast<const Bits*>(rows.at(row, column)) + first_column / kQuad;
+  const bool exists = rows.holds(row, first_column + column);
+  return __builtin_bit_cast(Quarter, exists ? __ldg(from) : Bits{});
 }
 
 /// The row sums of dO * O, for row lane_row() + 8 * half in all the lanes of a quad.
