@@ -205,8 +205,8 @@ std::vector<float> draw_integers(std::mt19937& random, int count) {
 }
 
 TEST_P(Simd, MultipliesAtAnyExtents) {
-  std::mt19937 random(1);
   for (int trial = 0; trial < 600; ++trial) {
+    std::mt19937 random(trial);
     const int rows = 1 + trial % 23, columns = 1 + random() % SimdProbes::kLargest;
     const int depth = random() % 40;
     const DType dtype = std::array{DType::kFloat32, DType::kFloat16, DType::kBFloat16}[trial % 3];
