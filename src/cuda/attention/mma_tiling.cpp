@@ -101,11 +101,16 @@ void offer_forward(Chooser& chooser, const AttentionParts& parts) {
     if (value <= 48) chooser.offer({{128, 64, 4, 1, 1, 2, kShared, 3}});
     chooser.offer({{128, 128, 4, 1, 1, 2, kShared, 2}});
   }
-  if (value <= (pieces == 1 && has_light_scores(parts) ? 128 : 64)) {
+  // Beside the sums of 32 rows, the scores must fit in the registers.
+  const int widest = pieces == 1 && has_light_scores(parts) ? 128 : 64;
+  if (value <= widest) {
+    if (pieces > 1) chooser.offer({{128, 48, 4, 1, 1, 1, kShared, 2}});
     chooser.offer({{128, 64, 4, 1, 1, 2, kShared, 2},
                    {128, 48, 4, 1, 1, 2, kShared, 2},
-                   {128, 64, 4, 1, 1, 1, kShared, 2},
-                   {128, 32, 4, 1, 1, 1, kShared, 2}});
+                   {128, 64, 4, 1, 1, 1, kShared, 2}});
+  }
+  if (value <= widest + widest / 4) {
+    chooser.offer({{128, 32, 4, 1, 1, 2, kShared, 2}, {128, 32, 4, 1, 1, 1, kShared, 2}});
   }
   const int slices = parts_for(value, 256);
   chooser.offer({{64, 64, 4, 1, slices, 2, kShared, 2},
@@ -133,6 +138,7 @@ void offer_key_grads(Chooser& chooser, const AttentionParts& parts, bool fused) 
     if (is_short(parts, Side::kKeys)) chooser.offer({{64, 64, 2, 2, 1, 1, kShared, 2}});
     chooser.offer({{128, 64, 4, 2, 1, 2}, {64, 64, 2, 2, 1, 1}, {64, 32, 4, 2}, {64, 32, 4, 1}});
   } else if (shares == 2) {
+    if (columns <= 320 && has_light_scores(parts)) chooser.offer({{128, 64, 4, 2, 1, 2}});
     chooser.offer({{64, 64, 2, 4, 1, 2}, {64, 64, 2, 4, 1, 1}, {64, 32, 4, 2}, {32, 32, 2, 2}});
   } else {
     chooser.offer({{32, 64, 2, 4}});
@@ -145,6 +151,7 @@ void offer_key_grads(Chooser& chooser, const AttentionParts& parts, bool fused) 
 void offer_query_grad(Chooser& chooser, const AttentionParts& parts) {
   const auto [head, value, pieces] = chooser.sizes();
   if (pieces == 1 && head <= 128 && has_light_scores(parts)) {
+    if (head <= 64) chooser.offer({{128, 64, 4, 1, 1, 2, kShared, 2}});
     chooser.offer({{128, 32, 4, 1, 1, 2, kShared, 2}});
   }
   const int shares = parts_for(head, 256);

@@ -4,17 +4,18 @@
 
 namespace warploom {
 
-/// A matrix of 16-bit pieces in shared memory, one plane for each piece. ldmatrix reads 16 bytes of
-/// each of 8 rows at once, and these must lie in different banks. Rows of 64, 128, ... columns get
-/// that by permuting their chunks; any other row takes up an odd number of chunks.
+/// A matrix of 16-bit pieces in shared memory, one plane for each piece. ldmatrix reads a chunk of
+/// 16 bytes from each of 8 rows at once, and these must lie in different banks. Rows get that by
+/// permuting the chunks of each 128 bytes. Where padding to those would waste too much, a row takes
+/// up an odd number of chunks instead, which slows copies.
 struct MatrixLayout {
   int rows = 0, columns = 0, pieces = 1;
 
   WARPLOOM_INLINE constexpr bool swizzled() const {
-    return columns >= 64 && (columns & (columns - 1)) == 0;
+    return 3 * round_up(columns, 64) <= 4 * columns;
   }
   WARPLOOM_INLINE constexpr int row_bytes() const {
-    return swizzled() ? 2 * columns : (columns / 8 | 1) * 16;
+    return swizzled() ? 2 * round_up(columns, 64) : (columns / 8 | 1) * 16;
   }
   WARPLOOM_INLINE constexpr int plane_bytes() const { return rows * row_bytes(); }
   WARPLOOM_INLINE constexpr int bytes() const { return pieces * plane_bytes(); }

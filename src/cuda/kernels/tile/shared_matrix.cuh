@@ -27,6 +27,7 @@ template <class OfFormat, int kRows, int kColumns>
 struct SharedMatrix {
   using Format = OfFormat;
   static constexpr bool kSwizzled = MatrixLayout{kRows, kColumns}.swizzled();
+  static constexpr bool kPowerOfTwo = (kColumns & (kColumns - 1)) == 0;
   static constexpr int kRowBytes = MatrixLayout{kRows, kColumns}.row_bytes();
   static constexpr int kPlaneBytes = kRows * kRowBytes;
 
@@ -36,8 +37,8 @@ struct SharedMatrix {
     return row * kRowBytes + (kSwizzled ? chunk ^ (row & 7) : chunk) * 16;
   }
 
-  /// The part from (row, column) on. `row` is a multiple of 8. In a swizzled matrix `column` is a
-  /// multiple of the width that is read, or of 64.
+  /// The part from (row, column) on: multiples of 8. If kColumns is a power of two, `column` must
+  /// also be a multiple of the width that is read, or of 64.
   WARPLOOM_INLINE MatrixView<SharedMatrix, false> from(int row, int column = 0) const {
     return {address + row * kRowBytes, column / 8};
   }
@@ -138,9 +139,11 @@ struct MatrixView {
   /// The address of `chunk` in `row` of the block at the constants (block_row, block_column). The
   /// part that varies by lane is one of at most four values, which loops keep in registers.
   WARPLOOM_INLINE u32 address(int block_row, int block_column, int row, int chunk) const {
-    const u32 own = Matrix::offset(row, first_chunk + chunk), step = block_column * 2;
-    const u32 shifted = Matrix::kSwizzled ? (own ^ step % 128) + step / 128 * 128 : own + step;
-    return first_row + shifted + block_row * Matrix::kRowBytes;
+    const int far = block_column / 64 * 8, near = block_column / 8 % 8;  // In chunks.
+    const u32 shifted = Matrix::kSwizzled && Matrix::kPowerOfTwo
+                            ? Matrix::offset(row, first_chunk + chunk) ^ near * 16
+                            : Matrix::offset(row, first_chunk + chunk + near);
+    return first_row + shifted + far * 16 + block_row * Matrix::kRowBytes;
   }
 
   /// Both operands want their 8 x 8 matrices in the order (0, 0), (8, 0), (0, 8), (8, 8).

@@ -22,15 +22,16 @@ struct OperandFormat {
 /// A thread's four pairs of a block.
 template <class Format>
 struct Block {
+  using Piece = typename Format::Piece;
   static constexpr int kPieces = Format::kPieces;
 
   u32 pairs[kPieces][4];
 
   WARPLOOM_INLINE void set(int pair, float low, float high) {
 #pragma unroll
-    for (int piece = 0; piece < Format::kPieces; ++piece) {
-      pairs[piece][pair] = pack<typename Format::Piece>(low, high);
-      const float2 taken = unpack<typename Format::Piece>(pairs[piece][pair]);
+    for (int piece = 0; piece < kPieces; ++piece) {
+      pairs[piece][pair] = pack<Piece>(low, high);
+      const float2 taken = unpack<Piece>(pairs[piece][pair]);
       low -= taken.x, high -= taken.y;
     }
   }
@@ -138,31 +139,61 @@ class GlobalOperand {
   const Number* rows_[kRows / 8];
 };
 
-/// Adds a run of kRun products of blocks to the kWidth columns (8 or 16) of a fragment that begin
-/// at `sums`. If `fresh`, they are zero.
-template <int kWidth, int kRun, class Format>
-WARPLOOM_INLINE void add_run(float* sums, bool fresh, const Block<Format> (&left)[kRun],
-                             const Block<Format> (&right)[kRun]) {
-  // Tensor cores round their sums towards zero, and along a row that would cost a float32 its last
-  // digits. So they sum only one run of pieces, smallest terms first. Terms too small for
-  // the last piece to hold are left out.
-  float terms[kWidth / 2] = {};
-  float* to = Format::kPieces == 1 ? sums : terms;
+/// Adds to `sums` the part of a product that has kDepth from `first_depth` on, and its columns from
+/// `first_column` on. The order of a term is the sum of its two pieces' indices; only those from
+/// kHighest down to kLowest are taken.
+template <int kDepth, int kHighest, int kLowest, int kRows, int kColumns, class Left, class Right>
+WARPLOOM_INLINE void add_terms(WarpTile<kRows, kColumns>& sums, const Left& left,
+                               const Right& right, int first_depth, int first_column) {
+  using OneBlock = decltype(left.left(0, 0));
 #pragma unroll
-  for (int order = Format::kPieces - 1; order >= 0; --order) {
+  for (int done = 0; done < kDepth; done += 16) {
+    const int depth = first_depth + done;
+    OneBlock lefts[kRows / kFragmentRows];
+    sums.for_each([&](auto&, int i) { lefts[i] = left.left(i * kFragmentRows, depth); });
+
+    const auto add_columns = [&]<int kWidth>(int column) {
+      const OneBlock block = right.template right<kWidth == 16>(depth, first_column + column);
 #pragma unroll
-    for (int term = 0; term < kRun * (order + 1); ++term) {
-      const int step = term % kRun, piece = term / kRun;
+      for (int order = kHighest; order >= kLowest; --order) {
 #pragma unroll
-      for (int half = 0; half < kWidth / 8; ++half) {
-        mma<typename Format::Piece>(to + 4 * half, left[step].pairs[piece],
-                                    right[step].pairs[order - piece] + 2 * half);
+        for (int piece = 0; piece <= order; ++piece) {
+          sums.for_each([&](auto& fragment, int i) {
+            const u32 *a = lefts[i].pairs[piece], *b = block.pairs[order - piece];
+            mma<typename OneBlock::Piece>(&fragment[column / 2], a, b);
+            if (kWidth == 16) mma<typename OneBlock::Piece>(&fragment[column / 2 + 4], a, b + 2);
+          });
+        }
       }
-    }
-  }
-  if constexpr (Format::kPieces > 1) {
+    };
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) sums[i] = fresh ? terms[i] : sums[i] + terms[i];
+    for (int column = 0; column + 16 <= kColumns; column += 16) {
+      add_columns.template operator()<16>(column);
+    }
+    if constexpr (kColumns % 16 != 0) add_columns.template operator()<8>(kColumns - 8);
+  }
+}
+
+/// The most depth, and the most columns, of a product of pieces that tensor cores sum at a time.
+constexpr int kRunSize = 64;
+
+/// Tensor cores round their sums towards zero, and along a row that would cost a float32 its last
+/// digits. So they sum only a short run, its small terms before the first large one, and ordinary
+/// additions take it from there. Terms too small for the last piece to hold are left out.
+template <int kDepth, bool kFresh, int kFirst = 0, int kRows, int kColumns, class Left, class Right>
+WARPLOOM_INLINE void add_run(WarpTile<kRows, kColumns>& sums, const Left& left, const Right& right,
+                             int depth) {
+  constexpr int kWidth = lesser(kColumns - kFirst, kRunSize);
+  WarpTile<kRows, kWidth> run{};
+  add_terms<kDepth, decltype(left.left(0, 0))::kPieces - 1, 1>(run, left, right, depth, kFirst);
+  add_terms<kDepth, 0, 0>(run, left, right, depth, kFirst);
+  run.for_each([&](const auto& fragment, int index) {
+    float* to = &sums.fragments[index][kFirst / 2];
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) to[i] = kFresh ? fragment[i] : to[i] + fragment[i];
+  });
+  if constexpr (kFirst + kWidth < kColumns) {
+    add_run<kDepth, kFresh, kFirst + kWidth>(sums, left, right, depth);
   }
 }
 
@@ -171,34 +202,18 @@ template <int kDepth, bool kFresh = false, int kRows, int kColumns, class Left, 
 WARPLOOM_INLINE void accumulate(WarpTile<kRows, kColumns>& sums, const Left& left,
                                 const Right& right) {
   static_assert(kDepth % 16 == 0);
-  using OneBlock = decltype(left.left(0, 0));
-  constexpr bool kInPieces = OneBlock::kPieces > 1;
-  constexpr int kRun = kInPieces && kDepth % 32 == 0 ? 2 : 1;
-  // Deep products of pieces would take seconds to compile. Their operands are never in registers.
-  constexpr bool kRolled = kInPieces && kDepth > 128;
-
-#pragma unroll(kRolled ? 2 : kDepth)
-  for (int depth = 0; depth < kDepth; depth += 16 * kRun) {
-    OneBlock lefts[kRows / kFragmentRows][kRun];
-#pragma unroll
-    for (int i = 0; i < kRows / kFragmentRows * kRun; ++i) {
-      lefts[i / kRun][i % kRun] = left.left(i / kRun * kFragmentRows, depth + i % kRun * 16);
+  if constexpr (decltype(left.left(0, 0))::kPieces == 1) {
+    add_terms<kDepth, 0, 0>(sums, left, right, 0, 0);
+  } else {
+    constexpr int kWholeRuns = kDepth / kRunSize, kRest = kDepth % kRunSize;
+    constexpr int kLast = kWholeRuns * kRunSize;
+    if constexpr (kRest != 0) add_run<kRest, kFresh>(sums, left, right, kLast);
+      // Unrolled, a deep product would take seconds to compile. Its operands are never in
+      // registers.
+#pragma unroll(kWholeRuns > 2 ? 1 : 2)
+    for (int depth = 0; depth < kLast; depth += kRunSize) {
+      add_run<kRunSize, kFresh && kDepth == kRunSize>(sums, left, right, depth);
     }
-    const auto add_columns = [&]<int kWidth>(int column) {
-      OneBlock rights[kRun];
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        rights[i] = right.template right<kWidth == 16>(depth + 16 * i, column);
-      }
-      sums.for_each([&](auto& fragment, int i) {
-        add_run<kWidth>(&fragment[column / 2], kFresh && !kRolled && depth == 0, lefts[i], rights);
-      });
-    };
-#pragma unroll
-    for (int column = 0; column + 16 <= kColumns; column += 16) {
-      add_columns.template operator()<16>(column);
-    }
-    if constexpr (kColumns % 16 != 0) add_columns.template operator()<8>(kColumns - 8);
   }
 }
 
