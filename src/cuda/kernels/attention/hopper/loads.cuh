@@ -1,0 +1,127 @@
+#pragma once
+
+// How the producer brings one tile to a ring.
+
+#include "cuda/kernels/attention/cache.cuh"
+#include "cuda/kernels/attention/hopper/pipeline.cuh"
+#include "cuda/kernels/ptx/tma.cuh"
+#include "cuda/kernels/tile/group_gather.cuh"
+
+namespace warploom {
+
+/// Where a tile starts in q, k, v or dO.
+struct TileCorner {
+  Span span;
+  int head, row, column = 0;
+};
+
+WARPLOOM_INLINE auto coordinates(const TileSource& source, const TileCorner& at) {
+  if constexpr (kRagged) {
+    const int end = at.span.batch * source.rows_per_batch + at.span.start + at.span.length;
+    const int row = TileSource::kRaggedRows - at.span.length + at.row;
+    return Coordinates<5>{at.column, row, at.head, end, TileSource::kRaggedRows};
+  } else {
+    return Coordinates<4>{at.column, at.row, at.head, at.span.batch};
+  }
+}
+
+/// A box for each panel, from the tile's `row` on.
+template <class Tile, int kRank>
+WARPLOOM_INLINE void load_panels(const Tile& tile, int row, const TensorMap& map,
+                                 Coordinates<kRank> at, const Barrier& full) {
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel, at.along[0] += kPanelColumns) {
+    load_box(tile.panel(panel) + row * kPanelRowBytes, map, at, full);
+  }
+}
+
+/// Fills the slot that `ring` has acquired. `extra_bytes` come by other copies, on the barrier returned.
+template <class TileRing, int kRank>
+WARPLOOM_INLINE const Barrier& fill(TileRing& ring, const TensorMap& map, Coordinates<kRank> at,
+                                    int extra_bytes = 0) {
+  const auto& tile = ring.slot();
+  const Barrier& full = ring.promise(sizeof(tile) + extra_bytes);
+  load_panels(tile, 0, map, at, full);
+  return full;
+}
+
+template <class TileRing>
+WARPLOOM_INLINE void load(TileRing& ring, const TileSource& source, const TileCorner& at) {
+  ring.acquire();
+  fill(ring, source.map, coordinates(source, at));
+}
+
+// Three ways to load a tile of K or V. Each finds its rows first, and fills a slot later: so the
+// block table is read while the slot is still in use.
+
+struct ContiguousLoad {
+  static constexpr int kWriters = 1;
+
+  ContiguousLoad() = default;
+  WARPLOOM_INLINE ContiguousLoad(const AttentionParts&, const Work&, const TileSource& source,
+                                 const HeadTensor&, const TileCorner& corner)
+      : at(coordinates(source, corner)) {}
+
+  template <class TileRing>
+  WARPLOOM_INLINE void fill_slot(TileRing& ring, const TensorMap& map, int) const {
+    fill(ring, map, at);
+  }
+
+  Coordinates<kRagged ? 5 : 4> at;
+};
+
+/// Pages that hold whole boxes. Each box is a sequence of its own to the ragged map, so that rows
+/// past the end read as zeros.
+struct PageBoxLoad {
+  static constexpr int kWriters = kKeyRows / kPageBoxRows;
+
+  PageBoxLoad() = default;
+  WARPLOOM_INLINE PageBoxLoad(const AttentionParts& parts, const Work& work,
+                              const TileSource& source, const HeadTensor&, const TileCorner& corner) {
+    const int key = corner.row + row_to_find<kKeyRows>();
+    const int rows = clamped(work.keys.length - key, 0, kPageBoxRows);
+    const KeyPlace place = CacheRow(parts, work, key, rows > 0 && issues()).place();
+    at = coordinates(source, {{place.batch, place.row, rows}, corner.head, 0, corner.column});
+  }
+
+  template <class TileRing>
+  WARPLOOM_INLINE void fill_slot(TileRing& ring, const TensorMap& map, int) const {
+    if (issues()) {
+      const auto& tile = ring.slot();
+      load_panels(tile, row_to_find<kKeyRows>(), map, at, ring.promise(sizeof(tile) / kWriters));
+    } else {
+      ring.skip();
+    }
+    __syncwarp();
+  }
+
+  WARPLOOM_INLINE static bool issues() {
+    return lane() < kKeyRows / kGroupWarps && lane() % kPageBoxRows == 0;
+  }
+
+  Coordinates<kRagged ? 5 : 4> at;
+};
+
+/// Any other pages. Its copies take issue slots from the softmax, and a sixth of the speed.
+struct GatherLoad {
+  static constexpr int kWriters = kGatherWriters;
+
+  GatherLoad() = default;
+  WARPLOOM_INLINE GatherLoad(const AttentionParts& parts, const Work& work, const TileSource&,
+                             const HeadTensor& pages, const TileCorner& corner) {
+    const int key = corner.row + row_to_find<kKeyRows>();
+    own_row = CacheRow(parts, work, key, key < work.keys.length)
+                  .in<Element>(pages, corner.head, corner.column);
+  }
+
+  template <class TileRing>
+  WARPLOOM_INLINE void fill_slot(TileRing& ring, const TensorMap&, int columns) const {
+    gather_into(ring, own_row, columns);
+  }
+
+  const Element* own_row;
+};
+
+using KeyLoad = Either<kGathers, GatherLoad, Either<kPaged, PageBoxLoad, ContiguousLoad>>;
+
+}  // namespace warploom
