@@ -123,7 +123,6 @@ QUANTISED = {
     "int8_groups": PAGED.but(kind="int8", group_size=32),
     "int8_d40": PAGED.but(kind="int8", head_size=40),
     "int8_parts": PAGED.but(kind="int8", left=70, softcap=2.0, sinks=True, alibi="heads"),
-    "int8_float32": PAGED.but(kind="int8", dtype=torch.float32, head_size=64),
     "int4_groups_fp16": PAGED.but(kind="int4", group_size=32, dtype=torch.float16),
     "int4_inline": PAGED.but(kind="int4", scales="inline"),
     "int4_inline_groups": PAGED.but(kind="int4", scales="inline", group_size=16),
@@ -139,6 +138,14 @@ def test_layouts_of_scales(name, backend):
             backend.run(forward, case.inputs().to("cuda"))
     else:
         check_all(backend, [case, case.but(keys=200)])
+
+
+@pytest.mark.fallback
+def test_quantised_calls_that_no_gpu_kernel_serves(backend):
+    if backend.device == "cuda" and backend.name != "fallback":
+        pytest.skip("they run in plain PyTorch")
+    case = PAGED.but(kind="int8", head_size=64)
+    check_all(backend, [case.but(dtype=torch.float32), case.but(kind="int4", group_size=2)])
 
 
 @pytest.mark.parametrize("heads", [16, 128])
