@@ -83,7 +83,8 @@ def test_empty_sequences(dtype, backend):
 
 def test_empty_tensors(dtype, backend):
     empties = [{"keys": 0}, {"queries": 0}, {"batch": 0}, {"queries": 0, "keys": 0}, {"heads": 0}]
-    cases = [Case(dtype=dtype, bias=bias, **empty) for bias in (None, "1h11") for empty in empties]
+    biases = (None, "1h11", "1hqk")
+    cases = [Case(dtype=dtype, bias=bias, **empty) for bias in biases for empty in empties]
     ragged = Case(dtype=dtype, query_layout="trimmed", key_layout="trimmed")
     check_all(backend, cases + [ragged.but(queries=none, keys=none) for none in ((), (0, 0))])
 

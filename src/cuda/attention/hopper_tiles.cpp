@@ -94,7 +94,7 @@ bool is_wide(const AttentionProblem& problem) { return widest_head(problem) > kM
 bool bias_comes_in_tiles(const AttentionProblem& problem) {
   // A ragged tile may start at any key, and TMA only on 16 bytes.
   return problem.bias && problem.bias.dtype != DType::kFloat32 && problem.parts.dense() &&
-         problem.parts.bias.key_stride != 0;
+         problem.parts.bias.key_stride != 0 && problem.parts.keys.rows != 0;
 }
 
 Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem, bool pages_hold_boxes) {
