@@ -45,7 +45,8 @@ void quantize(Attention& call, const Words& words) {
                       : kind == "int8" ? DType::kInt8
                                        : DType::kFloat8E4M3;
   const auto shape = call.k.shape;
-  call.k = call.v = imaginary(dtype, {shape[0], shape[1], shape[2], shape[3] / (kind == "int4" ? 2 : 1)});
+  call.k = call.v =
+      imaginary(dtype, {shape[0], shape[1], shape[2], shape[3] / (kind == "int4" ? 2 : 1)});
   call.cache_scales.k = call.cache_scales.v =
       imaginary(DType::kFloat16, {shape[0], shape[1], shape[2], words.number("groups", 1), 2});
 }
@@ -137,10 +138,22 @@ cuda::Gpu imaginary_gpu(int architecture) {
 }
 
 cuda::Rehearsal rehearse(const Words& words) {
+  Context context{.allow_tf32 = words.has("tf32")};
+  if (words.text("backend") == "mma") context.settings.gpu_backend = GpuBackend::kMma;
+  if (words.text("backend") == "hopper") context.settings.gpu_backend = GpuBackend::kHopper;
+  context.settings.shared_memory_cap = words.number("cap", 0) << 10;
+  cuda::Rehearsal rehearsal;
+  cuda::Queue queue(imaginary_gpu(words.number("sm", 90)), context, rehearsal);
+  if (words.has("product")) {
+    rehearse_product(words, dtype_named(words.text("dtype", "bf16")), queue);
+    return rehearsal;
+  }
+
   const Attention call = call_of(words);
   const auto& shape = call.q.shape;
   AttentionResult result{
-      .out = imaginary(call.q.dtype, {shape[0], shape[1], shape[2], words.number("dv", words.number("d", 64))}),
+      .out = imaginary(call.q.dtype,
+                       {shape[0], shape[1], shape[2], words.number("dv", words.number("d", 64))}),
       .lse = imaginary(DType::kFloat32, {shape[0], shape[2], shape[1]})};
   if (call.score.bias) result.lse_residual = result.lse;
   const AttentionGradients gradients{
@@ -151,11 +164,6 @@ cuda::Rehearsal rehearse(const Words& words) {
       .bias = words.has("bias_gradient") ? call.score.bias : TensorView{},
       .sinks = call.score.sinks};
 
-  Context context{.allow_tf32 = words.has("tf32")};
-  if (words.text("backend") == "mma") context.settings.gpu_backend = GpuBackend::kMma;
-  context.settings.shared_memory_cap = words.number("cap", 0) << 10;
-  cuda::Rehearsal rehearsal;
-  cuda::Queue queue(imaginary_gpu(words.number("sm", 90)), context, rehearsal);
   if (words.text("pass") != "backward") {
     cuda::attention_forward(queue, lower_attention_forward(call, result, Purpose::kExplain),
                             result);

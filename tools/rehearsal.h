@@ -15,6 +15,8 @@ constexpr const char* kCallWords = R"(
   packed | padded | shared | paged    causal  window=<keys>  chunk=<keys>  pattern
   cache=fp8|int8|int4  groups=1  latent (v is the first dv columns of k)
   bias=same|f32|bool  bias_gradient  softcap  alibi  sinks  dropout
+  product=linear|gate|gate_gradient|newton_schulz, in place of attention (backend=hopper forces it):
+  rows=4096  columns=4096  depth=4096  activation=<number>  biased  transposed
 )";
 
 /// Words of the form `name` or `name=value`.
@@ -32,6 +34,9 @@ class Words {
 
 /// The published figures of one card of each architecture.
 cuda::Gpu imaginary_gpu(int architecture);
+
+/// Plans the call on `queue`, if it is a `product=`.
+void rehearse_product(const Words& call, DType dtype, cuda::Queue& queue);
 
 /// What the call would launch, forward and then backward.
 cuda::Rehearsal rehearse(const Words& call);

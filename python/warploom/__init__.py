@@ -1,6 +1,6 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import deploy, nn, patterns
+from warploom import deploy, nn, optim, patterns
 from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._paged_cache import CacheFullError, PagedCache
@@ -14,6 +14,9 @@ from warploom.ops.attention.pytorch import scaled_dot_product_attention, varlen_
 from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.attention.tree import tree_attention, tree_mask
 from warploom.ops.merge import merge_attention
+from warploom.ops.products.linear import linear
+from warploom.ops.products.swiglu import swiglu, swiglu_packed
+from warploom.ops.products.tiled import tiled_matmul
 from warploom.ops.rope.api import append_to_cache, apply_rope
 from warploom.ops.rope.call import Rope
 from warploom.ops.rowwise.cross_entropy import cross_entropy
@@ -46,10 +49,12 @@ __all__ = [
     "get_stack_strides",
     "index_select_cat",
     "layer_norm",
+    "linear",
     "linear_cross_entropy",
     "log_softmax",
     "merge_attention",
     "nn",
+    "optim",
     "patterns",
     "register_transformers",
     "rms_norm",
@@ -58,6 +63,9 @@ __all__ = [
     "scaled_index_add",
     "softmax",
     "stack_or_none",
+    "swiglu",
+    "swiglu_packed",
+    "tiled_matmul",
     "tree_attention",
     "tree_mask",
     "unbind",

@@ -27,5 +27,15 @@ from xformers.ops.fmha import (
 from xformers.ops.indexing import index_select_cat, scaled_index_add
 from xformers.ops.rmsnorm import RMSNorm
 from xformers.ops.rope_padded import rope_padded
+from xformers.ops.swiglu_op import (
+    SwiGLU,
+    SwiGLUEagerOp,
+    SwiGLUFusedOp,
+    SwiGLUOp,
+    SwiGLUOpDispatch,
+    SwiGLUPackedFusedOp,
+    swiglu,
+)
+from xformers.ops.tiled_matmul import tiled_matmul
 
 AttentionMask = AttentionBias

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import warploom as wl
-from warploom.bench import decoding, decoding_cases, fused, overheads, rowwise
+from warploom.bench import decoding, decoding_cases, fused, overheads, products, rowwise
 from warploom.bench.compile_ahead import compile_ahead
 from warploom.bench.contenders import Contender, find_peers, ours
 from warploom.bench.measure import measure
@@ -24,7 +24,7 @@ JSON_VERSION = 1
 PEERS = ("cudnn", "fa2", "efficient", "flex", "flash_attn", "fa3", "pytorch")
 UNITS = {"cuda": ("TFLOP/s", 1e12), "cpu": ("GFLOP/s", 1e9)}
 SERVING = decoding_cases.TABLES
-FAMILIES: dict[str, dict[str, fused.LayerTable]] = {"rowwise": rowwise.TABLES}
+FAMILIES = {"rowwise": rowwise.TABLES, "products": products.TABLES}
 OVERHEADS = {"host": ("cuda", "cpu"), "first-use": ("cuda",)}
 
 

@@ -1,5 +1,6 @@
 """Modules over the fused ops."""
 
+from warploom.nn._products import Linear, SwiGLU
 from warploom.nn._rowwise import BiasActivation, LayerNorm, LinearCrossEntropy, RMSNorm
 
-__all__ = ["BiasActivation", "LayerNorm", "LinearCrossEntropy", "RMSNorm"]
+__all__ = ["BiasActivation", "LayerNorm", "Linear", "LinearCrossEntropy", "RMSNorm", "SwiGLU"]

@@ -1,0 +1,6 @@
+"""Optimizers."""
+
+from warploom.ops.products.newton_schulz import newton_schulz
+from warploom.optim._muon import Muon
+
+__all__ = ["Muon", "newton_schulz"]

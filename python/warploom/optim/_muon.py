@@ -1,0 +1,91 @@
+"""The Muon optimizer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.ops.products.newton_schulz import newton_schulz, schedule
+
+# Enough to fill a GPU many times over, and on the CPU to stay near its caches. A batch takes up to
+# six times as many bfloat16 elements of temporary memory.
+_GPU_BATCH_ELEMENTS = 1 << 26
+_CPU_BATCH_ELEMENTS = 1 << 18
+
+
+def _batches(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for parameter in parameters:
+        alike[parameter.shape, parameter.device].append(parameter)
+    for same in alike.values():
+        limit = _CPU_BATCH_ELEMENTS if same[0].is_cpu else _GPU_BATCH_ELEMENTS
+        size = max(limit // same[0].numel(), 1)
+        yield from (same[first : first + size] for first in range(0, len(same), size))
+
+
+def _rate_factor(rule: str | None, rows: int, columns: int) -> float:
+    if rule == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(rows, columns))
+    return math.sqrt(rows / columns if rule == "spectral_unclamped" else max(rows / columns, 1))
+
+
+def _trained(group: dict[str, Any]) -> list[Tensor]:
+    """Checks a group, and returns the parameters that this step changes."""
+    schedule("Muon", group["ns_coefficients"], group["ns_steps"])
+    parameters = [p for p in group["params"] if p.grad is not None]
+    for p in parameters:
+        if p.ndim != 2 or p.is_complex() or p.grad.is_sparse:
+            raise ValueError(
+                f"Muon: a parameter is {p.dtype} {list(p.shape)} with a {p.grad.layout} gradient, "
+                "but needs to be a real matrix with a dense one"
+            )
+    return [p for p in parameters if p.numel()]
+
+
+class Muon(torch.optim.Muon):
+    """`torch.optim.Muon`, with its arguments and state dict, on `newton_schulz`.
+
+    Parameters of one shape are orthogonalised together. `ns_coefficients` may also hold one triple
+    for each step.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # Every check comes before the first change.
+        trained = [_trained(group) for group in self.param_groups]
+        for group, parameters in zip(self.param_groups, trained, strict=True):
+            for batch in _batches(parameters):
+                self._update(batch, group)
+        return loss
+
+    def _direction(self, parameter: Any, group: dict[str, Any]) -> Tensor:
+        state = self.state[parameter]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(parameter.grad)
+        average: Tensor = state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
+        return (
+            torch.lerp(parameter.grad, average, group["momentum"]) if group["nesterov"] else average
+        )
+
+    def _update(self, batch: list[Tensor], group: dict[str, Any]) -> None:
+        rows, columns = batch[0].shape
+        stacked = batch[0].new_empty((len(batch), rows, columns), dtype=torch.bfloat16)
+        for parameter, direction in zip(batch, stacked, strict=True):
+            direction.copy_(self._direction(parameter, group))
+        updates = newton_schulz(
+            stacked,
+            coefficients=group["ns_coefficients"],
+            steps=group["ns_steps"],
+            eps=group["eps"],
+        )
+        rate = float(group["lr"])
+        adjusted = rate * _rate_factor(group["adjust_lr_fn"], rows, columns)
+        for parameter, update in zip(batch, updates, strict=True):
+            parameter.mul_(1 - rate * group["weight_decay"]).add_(update, alpha=-adjusted)

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "cuda/matmul/product.h"
+#include "warploom/matmul.h"
+
+namespace warploom::cuda {
+
+/// Launches the product, unless it is better left to a library.
+Plan multiply_or_decline(Queue& queue, const Product& product);
+
+/// Likewise, for all the products of at least one step. x and out are [batch, rows, columns].
+Plan newton_schulz(Queue& queue, const TensorView& x, std::span<const NewtonSchulzStep> steps,
+                   const TensorView& out);
+
+}  // namespace warploom::cuda
