@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import warploom as wl
+from harness.caches import Decoding
 from harness.cases import DTYPES, Case
 from harness.devices import cpu_threads
 from harness.run import assert_right, both_passes, check, check_all, forward, placed
@@ -89,6 +90,12 @@ def test_few_queries_with_every_part(backend):
         FEW_RAGGED.but(key_layout="gappy", query_layout="padded"),
     ]
     check_all(backend, cases)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8", "int4"])
+def test_quantised_groups_in_place_and_staged(kind, backend):
+    case = Decoding(keys=(150, 17), heads=7, kv_heads=1, head_size=96, kind=kind)
+    check_all(backend, [case.but(group_size=size) for size in (2, 4, 16, 24, 32, 48, 96)])
 
 
 def test_split_keys_with_every_part(backend):

@@ -2,7 +2,6 @@
 
 #include "cpu/attention/patch.h"
 #include "cpu/attention/unit.h"
-#include "cpu/simd/codes.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
@@ -61,42 +60,77 @@ class DirectProducts {
  private:
   static_assert(kTileKeys + kPatchKeys <= Rows::kCapacity && kTileKeys % kPatchKeys == 0);
 
-  /// Covers a panel and a tile of keys with patches. Rows that are not whole vectors of floats go
-  /// through the stage.
+  /// Covers a panel and a tile of keys with patches, which read the cache in place if they can.
   template <class Visit>
   [[gnu::noinline]] void sweep(Cache cache, const Panel& panel, Interval keys,
                                const Visit& visit) const {
     const Rows rows = list_ahead(cache.elements, keys);
     const Rows scales = list_ahead(cache.scales, cache.scales ? keys : Interval{});
-    const int width = round_up(static_cast<int>(elements_in_row(cache.elements)), kLanes);
-    const bool in_place = !cache.scales && rows.step == 1 && rows.width == width;
+    const int width = static_cast<int>(elements_in_row(cache.elements));
+    const int group_bits = cache.scales ? find_group_bits(width, scales.width) : 0;
+    const bool in_place = rows.step == 1 && width % kLanes == 0 && group_bits >= 0;
     std::byte* staged[2 * kPatchKeys];
     for (int i = 0; i < 2 * kPatchKeys; ++i) {
       staged[i] = reinterpret_cast<std::byte*>(stage_.at(i % kPatchKeys));
     }
 
     const int head_rows = unit_->queries.length * unit_->grid.fold();
-    visit_element(in_place ? rows.dtype : DType::kFloat32, [&]<class Element>(Element) {
+    const auto cover = [&]<class Element>(Element) {
       for (int key = 0; key < keys.size(); key += kPatchKeys) {
-        const int count = lesser(keys.size() - key, kPatchKeys);
         for (int head = 0; head * head_rows < panel.rows; ++head) {
-          const i64 offset = head * cache.elements.strides[2];
-          PatchPlace place{rows.starts + key, offset, width, key, count, head * head_rows};
+          PatchPlace place{.starts = rows.starts + key,
+                           .offset = head_offset(cache.elements, head),
+                           .width = round_up(width, kLanes),
+                           .first_key = key,
+                           .keys = lesser(keys.size() - key, kPatchKeys),
+                           .first_row = head * head_rows,
+                           .scales = stage_.data,
+                           .group_bits = group_bits};
+          const Rows of_patch = take_patch(scales, key, head_offset(cache.scales, head));
           if (!in_place) {
-            const Rows patch = take_patch(rows, key, offset);
-            if (cache.scales) {
-              dequantize<Float32>(stage_, patch,
-                                  take_patch(scales, key, head * cache.scales.strides[2]));
-            } else {
-              pack_along<Float32Format>(stage_, patch);
-            }
+            widen(take_patch(rows, key, place.offset), of_patch);
             place.starts = staged;
             place.offset = 0;
+          } else if (cache.scales) {
+            widen_scales(of_patch);
           }
           cover_with_patches<Element>(place, head_rows, visit);
         }
       }
-    });
+    };
+    if (in_place && cache.scales) return visit_code(rows.dtype, cover);
+    visit_element(in_place ? rows.dtype : DType::kFloat32, cover);
+  }
+
+  /// For PatchPlace, or -1 if a shift cannot tell the group of a whole vector.
+  static int find_group_bits(int width, int groups) {
+    if (groups == 1) return 31;
+    const int size = width / groups;
+    return size >= kLanes && (size & (size - 1)) == 0 ? __builtin_ctz(size) : -1;
+  }
+
+  static i64 head_offset(const TensorView& tensor, int head) {
+    return head * tensor.strides[2] * size_of(tensor.dtype);
+  }
+
+  /// Stages a patch as float32. `scales` is empty unless it is quantised.
+  void widen(const Rows& patch, const Rows& scales) const {
+    if (scales.count > 0) return dequantize<Float32>(stage_, patch, scales);
+    pack_along<Float32Format>(stage_, patch);
+  }
+
+  /// Stages a patch's scales, for PatchPlace.
+  void widen_scales(const Rows& scales) const {
+    for (int group = 0; group < scales.width; ++group) {
+      for (int key = 0; key < kPatchKeys; key += kLanes / 2) {
+        HalfPairs pairs{};
+        WARPLOOM_UNROLL
+        for (int i = 0; i < kLanes / 2; ++i) {
+          pairs[i] = load<u32>(scales.starts[key + i] + group * sizeof(u32));
+        }
+        store(stage_.data + (group * kPatchKeys + key) * 2, Float16::widen(as<Halves>(pairs)));
+      }
+    }
   }
 
   /// Lists whole patches, and one more. The sequence's last key stands in for those beyond it.
@@ -108,17 +142,17 @@ class DirectProducts {
     return rows;
   }
 
-  /// One patch of the list, `offset` elements on. Prefetches the next.
+  /// One patch of the list, `offset` bytes on. Prefetches the next.
   static Rows take_patch(const Rows& list, int first, i64 offset) {
-    const i64 size = size_of(list.dtype);
     Rows patch;
     patch.dtype = list.dtype;
-    patch.count = kPatchKeys;
+    patch.count = list.count > 0 ? kPatchKeys : 0;
     patch.width = list.width;
     patch.step = list.step;
-    for (int key = 0; key < kPatchKeys; ++key) {
-      patch.starts[key] = list.starts[first + key] + offset * size;
-      prefetch(list.starts[first + kPatchKeys + key] + offset * size, list.width * size);
+    for (int key = 0; key < patch.count; ++key) {
+      patch.starts[key] = list.starts[first + key] + offset;
+      prefetch(list.starts[first + kPatchKeys + key] + offset,
+               i64{list.width} * size_of(list.dtype));
     }
     return patch;
   }

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "cpu/simd/codes.h"
 #include "cpu/simd/prefetch.h"
-#include "cpu/simd/tile.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
@@ -10,13 +10,17 @@ constexpr int kPatchKeys = 16;
 /// Up to kPatchKeys keys or values of one kv head, and the first row of a panel that reads them.
 struct PatchPlace {
   std::byte* const* starts;  ///< Of kPatchKeys rows, and of as many that come next.
-  i64 offset;                ///< From each of those, in elements.
+  i64 offset;                ///< From each of those, in bytes.
   int width;                 ///< Whole vectors.
   int first_key, keys;       ///< In the tile.
   int first_row;
+  /// For codes: [group][key][2], the scale and the shift. A column's group is column >> group_bits.
+  const float* scales = nullptr;
+  int group_bits = 0;
 };
 
 /// The micro-kernels for kRows adjacent rows of a panel, with a head's columns along the lanes.
+/// `Element` is a type of elements.h or of codes.h.
 template <class Element, int kRows>
 struct Patch : PatchPlace {
   /// scores[key][row] = scale * q[row] . k[key]
@@ -70,12 +74,23 @@ struct Patch : PatchPlace {
   }
 
  private:
+  WARPLOOM_INLINE Floats read(int key, i64 column) const {
+    if constexpr (requires { Element::kPerByte; }) {
+      const float* pair = scales + ((column >> group_bits) * kPatchKeys + key) * 2;
+      const Floats codes = Element::read(find<u8>(key, column / Element::kPerByte));
+      return multiply_add(codes, splat(pair[0]), splat(pair[1]));
+    } else {
+      return Element::read(find<typename Element::Stored>(key, column));
+    }
+  }
+
   /// Also fetches the same place in the next patch, which spreads the requests among the
   /// arithmetic.
-  WARPLOOM_INLINE Floats read(int key, i64 column) const {
-    using Stored = typename Element::Stored;
-    prefetch(reinterpret_cast<const Stored*>(starts[key + kPatchKeys]) + offset + column);
-    return Element::read(reinterpret_cast<const Stored*>(starts[key]) + offset + column);
+  template <class Stored>
+  WARPLOOM_INLINE const Stored* find(int key, i64 index) const {
+    const i64 byte = offset + index * static_cast<i64>(sizeof(Stored));
+    prefetch(starts[key + kPatchKeys] + byte);
+    return reinterpret_cast<const Stored*>(starts[key] + byte);
   }
 };
 

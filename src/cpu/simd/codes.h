@@ -7,6 +7,9 @@
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
+/// Halves, two by two: a scale and a shift.
+using HalfPairs = u32 __attribute__((vector_size(sizeof(Halves))));
+
 struct Int8 {
   static constexpr int kPerByte = 1;
 
@@ -46,6 +49,19 @@ struct Float8 {
   }
 };
 
+/// Calls `visit` with the type above that stands for a dtype of codes.
+template <class Visit>
+WARPLOOM_INLINE void visit_code(DType dtype, const Visit& visit) {
+  switch (dtype) {
+    case DType::kInt8:
+      return visit(Int8{});
+    case DType::kUInt8:
+      return visit(Int4{});
+    default:
+      return visit(Float8{});
+  }
+}
+
 namespace detail {
 
 template <class Code, class Wide>
@@ -57,9 +73,8 @@ void dequantize(Tile target, const Rows& codes, const Rows& scales) {
     const auto* source = reinterpret_cast<const u8*>(codes.starts[row]);
     auto* wide = reinterpret_cast<typename Wide::Stored*>(target.at(row));
     for (int group = 0; group < groups; ++group) {
-      using Pairs = u32 __attribute__((vector_size(sizeof(Halves))));
       const u32 pair = load<u32>(scales.starts[row] + group * sizeof(u32));
-      const Floats both = Float16::widen(as<Halves>(Pairs{} + pair));
+      const Floats both = Float16::widen(as<Halves>(HalfPairs{} + pair));
       const Floats scale = splat(both[0]), shift = splat(both[1]);
       const auto put = [&](i64 byte, const u8* from) {
         Wide::write(wide + byte * Code::kPerByte, multiply_add(Code::read(from), scale, shift));
@@ -88,14 +103,8 @@ void dequantize(Tile target, const Rows& codes, const Rows& scales) {
 /// groups.
 template <class Wide>
 [[gnu::noinline]] void dequantize(Tile target, const Rows& codes, const Rows& scales) {
-  switch (codes.dtype) {
-    case DType::kInt8:
-      return detail::dequantize<Int8, Wide>(target, codes, scales);
-    case DType::kUInt8:
-      return detail::dequantize<Int4, Wide>(target, codes, scales);
-    default:
-      return detail::dequantize<Float8, Wide>(target, codes, scales);
-  }
+  visit_code(codes.dtype,
+             [&]<class Code>(Code) { detail::dequantize<Code, Wide>(target, codes, scales); });
 }
 
 }  // namespace warploom::cpu::WARPLOOM_ISA
