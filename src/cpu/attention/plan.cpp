@@ -87,7 +87,8 @@ int panels_per_block(const AttentionProblem& problem, std::size_t panel_bytes, i
 
 int most_direct_queries(const AttentionProblem& problem, const AttentionResult& result) {
   // A residual announces a backward pass, which must find the same scores, bit for bit.
-  if (result.lse_residual || problem.parts.heads == 0) return 0;
+  if (result.lse_residual && !problem.quantized()) return 0;
+  if (problem.parts.heads == 0) return 0;
   return kMostDirectRows / problem.parts.heads_per_kv();
 }
 
