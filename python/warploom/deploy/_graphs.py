@@ -34,18 +34,19 @@ def _without_autocast_cache() -> Iterator[None]:
 
 def _record(run: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], None], Any]:
     """Runs once, which is the warm-up. Returns that result, the replay, and what replays write."""
-    graph, side, own = (
-        torch.cuda.CUDAGraph(),
-        _side_stream(device),
-        torch.cuda.current_stream(device),
-    )
+    own, side = torch.cuda.current_stream(device), _side_stream(device)
+    inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     side.wait_stream(own)
     with torch.cuda.device(device), _without_autocast_cache():
         with torch.cuda.stream(side):
             first = run()
         own.wait_stream(side)
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            outputs = run()
+        # A capture makes tensors for the random generator, which later ones write in any mode.
+        with torch.inference_mode(False):
+            graph = torch.cuda.CUDAGraph()
+            capture = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
+            with capture, torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+                outputs = run()
     return first, graph.replay, outputs
 
 

@@ -144,7 +144,7 @@ class QuantizedKV:
         columns = whole = slice(None)
         skips = any(item is Ellipsis for item in rows[:-1])
         if skips or sum(item is not None for item in rows) >= self.codes.ndim:
-            *rows, columns = (*rows[:-1], whole if rows[-1] is Ellipsis else rows[-1])
+            rows, columns = rows[:-1], whole if rows[-1] is Ellipsis else rows[-1]
         group = self.group_size
         start, stop, step = columns.indices(self.shape[-1]) if type(columns) is slice else (0, 0, 0)
         if step != 1 or start % group or stop % group or start >= stop:
@@ -153,5 +153,5 @@ class QuantizedKV:
             )
         per_code = elements_per_code(self.codes)
         codes, groups = (slice(start // n, stop // n) for n in (per_code, group))
-        rows = tuple(rows) if any(item is Ellipsis for item in rows) else (*rows, ...)
+        rows = rows if any(item is Ellipsis for item in rows) else (*rows, ...)
         return (*rows, codes), (*rows, groups, whole)

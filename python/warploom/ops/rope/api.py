@@ -99,7 +99,7 @@ def _append_quantized(
         return result
 
     def store(k: Tensor, k_cache: Tensor, v: Any = None, v_cache: Any = None) -> None:
-        bits = [
+        bits: list[Any] = [
             x if x is None else x.flatten(3).view(torch.float16) for x in (k, v, k_cache, v_cache)
         ]
         no_heads = bits[0][:, :, :0]
