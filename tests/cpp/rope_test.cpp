@@ -34,8 +34,8 @@ void expect_clean_kernel(int architecture, DType dtype, std::int64_t size, bool 
   const Context context;
   cuda::Rehearsal rehearsal;
   cuda::Queue queue(tools::imaginary_gpu(architecture), context, rehearsal);
-  cuda::apply_rope(
-      queue, lower_rope({.q = q, .out = q, .rope = {.interleaved = interleaved}}, Purpose::kExplain));
+  cuda::apply_rope(queue, lower_rope({.q = q, .out = q, .rope = {.interleaved = interleaved}},
+                                     Purpose::kExplain));
   ASSERT_EQ(std::ssize(rehearsal.kernels), ceil_div(size, 256));
   const std::string log = cuda::compile(rehearsal.kernels[0], architecture).log;
   const tools::PtxasReport ptxas(log);

@@ -55,7 +55,8 @@ def empty_result(call: Call, for_backward: bool) -> Result:
     return Result(
         empty_out(call.q, call.v, call.heads_first),
         lse,
-        torch.empty_like(lse) if for_backward else None,
+        # A quantised call has no backward, and asking for one would cost it the decoding kernels.
+        torch.empty_like(lse) if for_backward and call.k_scales is None else None,
     )
 
 
