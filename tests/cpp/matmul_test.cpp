@@ -103,10 +103,12 @@ TEST(ProductPlans, TheWidthFitsTheWaves) {
 }
 
 TEST(ProductPlans, AClusterGetsAtMostOneHalfTile) {
-  std::mt19937 random(3);
   const cuda::Gpu gpu = tools::imaginary_gpu(90);
-  const auto up_to = [&](unsigned most) { return static_cast<std::int64_t>(1 + random() % most); };
   for (int round = 0; round < 5000; ++round) {
+    std::mt19937 random(round);
+    const auto up_to = [&](unsigned most) {
+      return static_cast<std::int64_t>(1 + random() % most);
+    };
     const cuda::Matrix a{.rows = up_to(9000), .columns = 64};
     const cuda::Matrix b{.rows = 64, .columns = 8 * up_to(999)};
     const cuda::Product product{.batch = up_to(3), .a = {&a, 1}, .b = {&b, 1}};

@@ -13,42 +13,55 @@ from warploom.ops.operator import Operator, is_direct
 from warploom.ops.products import plan
 
 Coefficients = Sequence[float] | Sequence[Sequence[float]]
+_Scales = tuple[float, float] | None
 
 DEFAULT_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # As in torch.optim.Muon.
 _DEFAULT_STEPS = 5
 _CPU_BAND_ROWS = 256  # A narrower product would lose more in rate than it saves in work.
 
 
-def _square(factor: Tensor, out: Tensor, scales: tuple[float, float] | None = None) -> None:
-    """out = F F^T, or with `scales` b and c, b F + c F F^T for a symmetric F. By PyTorch.
+def _multiply(left: Tensor, right: Tensor, out: Tensor, addend: Tensor, scales: _Scales) -> None:
+    """out = left right, or with `scales` (p, q), p addend + q left right."""
+    if scales is None:
+        (torch.mm if out.ndim == 2 else torch.bmm)(left, right, out=out)
+    else:
+        function = torch.addmm if out.ndim == 2 else torch.baddbmm
+        function(addend, left, right, beta=scales[0], alpha=scales[1], out=out)
 
-    On the CPU, bands of rows stop at the diagonal, and are then mirrored.
-    """
-    side = factor.shape[1]
-    bands = max(side // _CPU_BAND_ROWS, 1) if factor.is_cpu else 1
-    height = math.ceil(side / bands)
-    for top in range(0, side, height):
-        end = min(top + height, side)
-        left, right, whole = factor[:, top:end], factor[:, :end].mT, bands == 1
-        band = out if whole else out.new_empty(out.shape[0], end - top, end)
-        if scales is None:
-            torch.bmm(left, right, out=band)
-        else:
-            torch.baddbmm(left[..., :end], left, right, beta=scales[0], alpha=scales[1], out=band)
-        if not whole:
-            out[:, top:end, :end] = band
-            out[:, :top, top:end] = band[..., :top].mT
+
+def _count_bands(x: Tensor) -> int:
+    return max(min(x.shape[-2:]) // _CPU_BAND_ROWS, 1) if x.is_cpu else 1
+
+
+def _square(factor: Tensor, out: Tensor, scales: _Scales = None) -> None:
+    """F F^T, with F as the addend. Bands of rows stop at the diagonal, and are then mirrored."""
+    bands = _count_bands(out)
+    if bands == 1:
+        _multiply(factor, factor.mT, out, factor, scales)
+        return
+    height = math.ceil(len(out) / bands)
+    for top in range(0, len(out), height):
+        end = top + height
+        band = out[top:end, :end]
+        _multiply(factor[top:end], factor[:end].T, band, factor[top:end, :end], scales)
+        out[:top, top:end] = band[:, :top].T
 
 
 def _iterate_by_library(x: Tensor, coefficients: Sequence[float], out: Tensor) -> None:
-    is_tall, side = x.shape[1] > x.shape[2], min(x.shape[1:])
-    gram, polynomial = x.new_empty(2, x.shape[0], side, side)
+    if x.ndim == 3 and (len(x) == 1 or _count_bands(x) > 1):  # A batched product copies bands.
+        for matrix, result in zip(x, out, strict=True):
+            _iterate_by_library(matrix, coefficients, result)
+        return
+    is_tall, side = x.shape[-2] > x.shape[-1], min(x.shape[-2:])
+    gram, polynomial = x.new_empty(2, *x.shape[:-2], side, side)
     for first in range(0, len(coefficients), 3):
         a, b, c = coefficients[first : first + 3]
         _square(x.mT if is_tall else x, gram)
         _square(gram, polynomial, (b, c))
-        to = out if first + 3 == len(coefficients) else torch.empty_like(out)
-        x = torch.baddbmm(x, *((x, polynomial) if is_tall else (polynomial, x)), beta=a, out=to)
+        left, right = (x, polynomial) if is_tall else (polynomial, x)
+        following = out if first + 3 == len(coefficients) else torch.empty_like(out)
+        _multiply(left, right, following, x, (a, 1))
+        x = following
 
 
 def _allocate(x: Tensor, coefficients: Sequence[float]) -> Tensor:
