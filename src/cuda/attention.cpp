@@ -28,8 +28,8 @@ void require_support(const Queue& queue, const AttentionProblem& problem, int ma
   }
   require(queue.context().settings.gpu_backend != GpuBackend::kHopper ||
               architecture == hopper::kArchitecture,
-          "attention: the hopper back end is forced, but this GPU is sm_", architecture, ", not sm_",
-          hopper::kArchitecture);
+          "attention: the hopper back end is forced, but this GPU is sm_", architecture,
+          ", not sm_", hopper::kArchitecture);
 }
 
 bool choose_hopper(const Queue& queue, bool served) {
@@ -65,12 +65,14 @@ TensorView by_row(TensorView lse) {
 void clear_gradients(Queue& queue, const AttentionGradients& gradients) {
   TensorView sinks = gradients.sinks;
   if (sinks) sinks.rank = 4, sinks.shape = {sinks.shape[0], 1, 1, 1};
-  for (const TensorView& gradient : {gradients.q, gradients.k, gradients.v, gradients.bias, sinks}) {
+  for (const TensorView& gradient :
+       {gradients.q, gradients.k, gradients.v, gradients.bias, sinks}) {
     if (gradient) fill_with_zeros(queue, gradient);
   }
 }
 
-/// Sequences with up to `decoded_queries` queries go to a decoding kernel, and the rest to a tiled one.
+/// Sequences with up to `decoded_queries` queries go to a decoding kernel, and the rest to a tiled
+/// one.
 void run_forward(Queue& queue, AttentionProblem problem, const AttentionResult& result,
                  int decoded_queries) {
   if (decoded_queries != 0) {

@@ -47,7 +47,8 @@ void fill_with_zeros(Queue& queue, const TensorView& tensor) {
 }
 
 TensorView allocate_tensor(Queue& queue, DType dtype, const std::array<std::int64_t, 4>& shape) {
-  TensorView tensor = TensorView::contiguous(nullptr, dtype, {shape[0], shape[1], shape[2], shape[3]});
+  TensorView tensor =
+      TensorView::contiguous(nullptr, dtype, {shape[0], shape[1], shape[2], shape[3]});
   tensor.data = queue.allocate(tensor.elements() * size_of(dtype));
   return tensor;
 }
@@ -70,7 +71,8 @@ void fill_outside(Queue& queue, const SpanTable* spans, int sequences,
                   std::initializer_list<Filling> fillings) {
   FillOutsideParams params{};
   // Only offsets say where the gaps between the sequences of one batch entry lie.
-  params.everywhere = spans == nullptr || sequences == 0 || (spans->shared_batch && !spans->packed());
+  params.everywhere =
+      spans == nullptr || sequences == 0 || (spans->shared_batch && !spans->packed());
   if (!params.everywhere) params.spans = *spans;
   params.sequences = sequences;
   for (const Filling& filling : fillings) {

@@ -93,7 +93,10 @@ def test_parts_combine_with_a_cache(part, backend):
 
 @pytest.mark.parametrize(
     ("head_size", "dtype"),
-    [(40, torch.float16), (64, torch.bfloat16), (128, torch.float16), (256, torch.bfloat16)],
+    [
+        *((size, torch.float16) for size in (40, 128, 160)),
+        *((size, torch.bfloat16) for size in (64, 72, 256)),
+    ],
 )
 def test_head_sizes(head_size, dtype, backend):
     cases = (PAGED, Decoding(batch=1, keys=2100, queries=2))

@@ -231,3 +231,12 @@ def test_other_refusals():
         fmha.merge_attentions([X.clone().requires_grad_()], [lse], write_lse=False)
     with pytest.raises(ValueError, match="No partials"):
         merge_training.merge_attentions_autograd()
+
+
+def test_rows_that_one_key_dominates_keep_upstreams_tolerance(device):
+    q, k, v = (3 * torch.randn(1, 512, 32, 128, device=device).half() for _ in range(3))
+    exact = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()).mul(128**-0.5).softmax(-1)
+    exact = torch.einsum("bhqk,bkhd->bqhd", exact, v.double())
+    op = fmha.cutlass.FwOp
+    limits = {"atol": op.ERROR_ATOL[q.dtype], "rtol": op.ERROR_RTOL[q.dtype]}
+    torch.testing.assert_close(memory_efficient_attention(q, k, v).double(), exact, **limits)

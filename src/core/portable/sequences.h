@@ -14,7 +14,7 @@ struct SpanTable {
   const int* starts = nullptr;
   const int* ends = nullptr;  ///< Packed sequences: the offsets from the second on.
   const int* lengths = nullptr;
-  int rows = 0;               ///< Along the tensor's sequence axis; paged: all that a table row maps.
+  int rows = 0;  ///< Along the tensor's sequence axis; paged: all that a table row maps.
   bool shared_batch = false;  ///< All sequences lie in batch entry 0.
 
   WARPLOOM_INLINE constexpr bool dense() const { return starts == nullptr && lengths == nullptr; }

@@ -52,7 +52,8 @@ Splits choose_splits(const AttentionProblem& problem, const KeyGradOutputs::Opti
   for (int heads = 2; heads <= group && heads <= most; ++heads) {
     if (group % heads == 0) consider({.heads = heads});
   }
-  for (int rows = 2; rows <= steps && group * std::int64_t{rows} <= most; rows += ceil_div(rows, 8)) {
+  for (int rows = 2; rows <= steps && group * std::int64_t{rows} <= most;
+       rows += ceil_div(rows, 8)) {
     consider({.heads = group, .rows = rows});
   }
   return best;
@@ -72,7 +73,8 @@ BackwardPasses::BackwardPasses(Queue& queue, const BackwardCall& call, const Opt
   buffers.statistic_stride = buffers.padded.rows * problem_.parts.heads;
   buffers.statistics = queue.allocate<float>(kStatistics * buffers.statistic_stride);
   if (options.sums_query_grad) {
-    buffers.query_grad_sums = queue.allocate<float>(buffers.statistic_stride * problem_.head_size());
+    buffers.query_grad_sums =
+        queue.allocate<float>(buffers.statistic_stride * problem_.head_size());
   }
   if (call.gradients.sinks && !problem_.parts.dense()) {
     queue.fill(buffers.statistics, kStatistics * buffers.statistic_stride, 0);
@@ -92,11 +94,12 @@ BackwardPasses::BackwardPasses(Queue& queue, const BackwardCall& call, const Opt
 }
 
 void BackwardPasses::prepare() {
-  const Kernel kernel =
-      attention_pass("cuda/kernels/attention/backward_prepare.cuh", "attention_backward_prepare",
-                     problem_)
-          .with({{"kGranuleRows", buffers().padded.granule_rows}});
-  queue_.launch(kernel, {.blocks = blocks_, .threads = buffers().padded.granule_rows * kThreadsPerRow}, params_);
+  const Kernel kernel = attention_pass("cuda/kernels/attention/backward_prepare.cuh",
+                                       "attention_backward_prepare", problem_)
+                            .with({{"kGranuleRows", buffers().padded.granule_rows}});
+  queue_.launch(kernel,
+                {.blocks = blocks_, .threads = buffers().padded.granule_rows * kThreadsPerRow},
+                params_);
 }
 
 void BackwardPasses::finish() {
@@ -106,8 +109,7 @@ void BackwardPasses::finish() {
                                          "attention_backward_finish", problem_)
                               .with({{"kGranuleRows", granule}});
     queue_.launch(
-        kernel,
-        {.blocks = blocks_, .threads = granule * kThreadsPerRow, .overlaps_previous = true},
+        kernel, {.blocks = blocks_, .threads = granule * kThreadsPerRow, .overlaps_previous = true},
         params_);
   }
   if (params_.sinks_grad != nullptr) {

@@ -109,10 +109,11 @@ void forward(Queue& queue, const AttentionProblem& problem, const AttentionResul
   const bool merges = cuts_passes(problem, tiles, params.partition);
   if (merges) params.pieces = allocate_pieces(queue, params.partition, tiles);
 
-  const std::int64_t blocks = i64{params.partition.teams} * params.partition.blocks_per_team.value();
+  const std::int64_t blocks =
+      i64{params.partition.teams} * params.partition.blocks_per_team.value();
   const std::initializer_list<Constant> shape{{"kRows", tiles.rows},
                                               {"kValueColumns", tiles.value_columns},
-{"kUnitKeys", tiles.unit_keys}};
+                                              {"kUnitKeys", tiles.unit_keys}};
   Kernel kernel = request.on_hopper ? attention_kernel("cuda/kernels/attention/decode/latent.cuh",
                                                        "attention_hopper_latent", problem)
                                     : mma_kernel(queue, problem, tiles);
@@ -129,8 +130,7 @@ void forward(Queue& queue, const AttentionProblem& problem, const AttentionResul
       attention_kernel("cuda/kernels/attention/decode/merge.cuh", "attention_decode_merge", problem)
           .with(shape)
           .with({{"kThreads", merge_threads}}),
-      {.blocks = blocks, .threads = merge_threads, .overlaps_previous = true},
-      params);
+      {.blocks = blocks, .threads = merge_threads, .overlaps_previous = true}, params);
 }
 
 }  // namespace warploom::cuda::decode

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "cuda/attention/tune.h"
 #include "cuda/kernels/tile/matrix_layout.h"
 
 namespace warploom::cuda::decode {
@@ -39,7 +38,8 @@ std::uintptr_t row_bits(const TensorView& tensor, std::int64_t row_elements) {
 int copy_bytes_of(const AttentionProblem& problem) {
   const TensorView &k = problem.k, &v = problem.v;
   const std::uintptr_t codes = row_bits(k, k.shape[3]) | row_bits(v, v.shape[3]);
-  const std::uintptr_t scales = row_bits(problem.cache_scales.k, 0) | row_bits(problem.cache_scales.v, 0);
+  const std::uintptr_t scales =
+      row_bits(problem.cache_scales.k, 0) | row_bits(problem.cache_scales.v, 0);
   if (k.strides[3] != 1 || v.strides[3] != 1 || (codes | scales) % 4 != 0) return 0;
   return codes % 16 == 0 ? 16 : 4;
 }
@@ -95,7 +95,8 @@ CacheFormat::CacheFormat(const AttentionProblem& problem)
       values_in_keys(code == Code::kPlain && problem.v.data == problem.k.data &&
                      problem.value_size() < problem.head_size()) {
   for (int axis = 0; axis < 3; ++axis) {
-    values_in_keys &= problem.k.shape[axis] == 1 || problem.v.strides[axis] == problem.k.strides[axis];
+    values_in_keys &=
+        problem.k.shape[axis] == 1 || problem.v.strides[axis] == problem.k.strides[axis];
   }
 }
 
@@ -131,15 +132,15 @@ Tiles mma_tiles(const Queue& queue, const AttentionProblem& problem, int rows) {
   // Warps that fit an SM's registers. Converting 4-bit codes needs all that it can get.
   const int most_warps = !few_sums ? 8 : layout.format.code == Code::kInt4 ? 16 : 12;
   // With fewer passes than SMs, every further block is one more piece to merge.
-  const bool few_passes = i64{problem.parts.sequences} * problem.parts.kv_heads < gpu.multiprocessors;
+  const bool few_passes =
+      i64{problem.parts.sequences} * problem.parts.kv_heads < gpu.multiprocessors;
 
   struct Shape {
     int warps, stages;
     bool wanted = true;
   };
-  const bool large = tuned("d.", "large", few_passes);
-  if (tuned("d.", "n", 0)) layout.warp_keys = tuned("d.", "n", 0);
-  for (const Shape shape : {Shape{8, 2, most_warps == 16}, {8, 3, large}, {4, 3}, {4, 2}, {2, 2}, {1, 2}}) {
+  for (const Shape shape :
+       {Shape{8, 2, most_warps == 16}, {8, 3, few_passes}, {4, 3}, {4, 2}, {2, 2}, {1, 2}}) {
     tiles.shared_bytes = layout.block(shape.warps, shape.stages);
     if (!shape.wanted || tiles.shared_bytes > limit) continue;
     tiles.threads = shape.warps * kWarpSize, tiles.stages = shape.stages;
@@ -153,7 +154,8 @@ Tiles mma_tiles(const Queue& queue, const AttentionProblem& problem, int rows) {
 }
 
 Tiles latent_tiles(const AttentionProblem& problem) {
-  constexpr int kRows = 64, kPanelBytes = 8 << 10, kHandoverBytes = 10 << 10, kBarrierBytes = 1 << 10;
+  constexpr int kRows = 64, kPanelBytes = 8 << 10, kHandoverBytes = 10 << 10,
+                kBarrierBytes = 1 << 10;
   const int tile_bytes = ceil_div(problem.head_size(), 64) * kPanelBytes;
   return {.rows = kRows,
           .value_columns = problem.value_size(),
@@ -165,8 +167,9 @@ Tiles latent_tiles(const AttentionProblem& problem) {
 Partition partition_for(const Gpu& gpu, const AttentionProblem& problem, const Tiles& tiles,
                         int most_queries) {
   constexpr int kMaxRowTiles = 8, kOverheadUnits = 3;
-  // Memory stays saturated with this share of the blocks, and a merge costs more than the rest gain.
-  const double kEnoughBlocks = tuned("d.", "enough", 85) / 100.0;
+  // Memory stays saturated with this share of the blocks, and a merge costs more than the rest
+  // gain.
+  constexpr double kEnoughBlocks = 0.85;
   const AttentionParts& parts = problem.parts;
   const int slices = ceil_div(problem.value_size(), tiles.value_columns);
   const int row_tiles =
@@ -179,7 +182,7 @@ Partition partition_for(const Gpu& gpu, const AttentionProblem& problem, const T
                       .row_tiles = Divisor(row_tiles),
                       .group = Divisor(parts.heads_per_kv()),
                       .most_queries = most_queries,
-                      .overhead_units = tuned("d.", "over", kOverheadUnits)};
+                      .overhead_units = kOverheadUnits};
   if (!parts.dense()) return partition;
 
   // Equal passes are best cut alike, or not at all: no block then starts a second one.
@@ -198,7 +201,8 @@ Partition partition_for(const Gpu& gpu, const AttentionProblem& problem, const T
 
 bool cuts_passes(const AttentionProblem& problem, const Tiles& tiles, const Partition& partition) {
   if (partition.teams == 1) return false;
-  return !problem.parts.dense() || DensePasses(problem, tiles, partition).count % partition.teams != 0;
+  return !problem.parts.dense() ||
+         DensePasses(problem, tiles, partition).count % partition.teams != 0;
 }
 
 }  // namespace warploom::cuda::decode

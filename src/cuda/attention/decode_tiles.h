@@ -12,8 +12,8 @@ struct CacheFormat {
 
   Code code;
   int key_groups, value_groups;  ///< Scales in a row; none unless quantised.
-  int copy_bytes;                ///< 16 or 4: what every row starts on and is a multiple of. Else 0.
-  bool values_in_keys;           ///< v is the first columns of k.
+  int copy_bytes;       ///< 16 or 4: what every row starts on and is a multiple of. Else 0.
+  bool values_in_keys;  ///< v is the first columns of k.
 };
 
 /// How a decoding kernel spends its SM: see kernels/attention/decode.

@@ -26,7 +26,8 @@ bool is_patterned(const AttentionProblem& problem) {
   return problem.parts.pattern.offsets != nullptr;
 }
 
-/// Whether scores or weights pass through more than a mask and an exponential, which takes registers.
+/// Whether scores or weights pass through more than a mask and an exponential, which takes
+/// registers.
 bool has_busy_scores(const AttentionProblem& problem) {
   return !has_plain_scores(problem.parts) || problem.parts.seed != nullptr;
 }
@@ -58,7 +59,9 @@ double forward_cost(const Gpu& gpu, const AttentionProblem& problem, ForwardShap
   // What a step and a work cost beyond their scores, in keys.
   constexpr double kStepOverhead = 12, kWorkOverhead = 64;
   // A third warpgroup shares each load, and hides more of the softmax, which bounds small heads.
-  const double gain = shape.groups == 2 ? 1 : widest_head(problem) <= 96 && !has_busy_scores(problem) ? 1.2 : 1.1;
+  const double gain = shape.groups == 2                                         ? 1
+                      : widest_head(problem) <= 96 && !has_busy_scores(problem) ? 1.2
+                                                                                : 1.1;
   const int rows = shape.groups * kGroupRows;
   const WalkLengths walks = walk_lengths(problem.parts, Side::kQueries, rows, shape.key_rows);
   const auto cost = [&](double steps) {
@@ -108,7 +111,9 @@ Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem, bool pages_
                  .value_columns = value_columns,
                  .query_stages = 1,
                  .bias_stages = bias_comes_in_tiles(problem) && shape.key_rows >= 64 ? 2 : 0,
-                 .producer_registers = shape.groups == 3 ? 32 : is_paged(problem) ? 56 : 40,
+                 .producer_registers = shape.groups == 3   ? 32
+                                       : is_paged(problem) ? 56
+                                                           : 40,
                  .page_boxes = pages_hold_boxes && shape.key_rows % kGroupRows == 0};
   };
 
@@ -161,7 +166,7 @@ Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
     tiles.kernel_bytes = 2 * tile_bytes(tiles.key_rows, tiles.query_rows);
   }
   if (tiles.query_grad == QueryGrad::kSummed) {
-    const int share = tiles.query_rows > kGroupRows          ? problem.head_size()
+    const int share = tiles.query_rows > kGroupRows         ? problem.head_size()
                       : problem.head_size() > kPanelColumns ? kPanelColumns
                                                             : kPanelColumns / 2;
     tiles.kernel_bytes += tiles.groups * kGroupRows * share * int{sizeof(float)};

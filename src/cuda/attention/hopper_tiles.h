@@ -17,8 +17,8 @@ struct Tiles {
   int query_rows = 0, key_rows = 0;
   int value_columns = 0;
   int query_stages = 2, key_stages = 2, value_stages = 2, out_grad_stages = 0;
-  int bias_stages = 0;    ///< With none, a bias is read from global memory.
-  int kernel_bytes = 0;   ///< Of the shared memory that the kernel adds to the pipeline's.
+  int bias_stages = 0;   ///< With none, a bias is read from global memory.
+  int kernel_bytes = 0;  ///< Of the shared memory that the kernel adds to the pipeline's.
   int producer_registers = 0;
   bool page_boxes = false;  ///< TMA loads paged keys; otherwise they are gathered.
   QueryGrad query_grad = QueryGrad::kNone;

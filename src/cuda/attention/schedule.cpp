@@ -32,7 +32,8 @@ bool has_uneven_walks(const AttentionParts& parts, const ScheduleRequest& reques
 }
 
 /// How many lanes can deal their tiles together before what they walk overflows the L2 cache.
-int lanes_in_cache(const Gpu& gpu, const AttentionProblem& problem, const ScheduleRequest& request) {
+int lanes_in_cache(const Gpu& gpu, const AttentionProblem& problem,
+                   const ScheduleRequest& request) {
   const AttentionParts& parts = problem.parts;
   std::int64_t row_bytes = (problem.head_size() + problem.value_size()) * size_of(problem.q.dtype);
   if (request.side == Side::kKeys) row_bytes += problem.head_size() * std::int64_t{sizeof(float)};
@@ -131,7 +132,8 @@ WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows, 
     const int steps = steps_of((2 * sample + 1) * tiles / (2 * samples));
     longest = std::max(longest, steps), total += steps;
   }
-  return {static_cast<double>(tiles) * parts.sequences, static_cast<double>(longest), total / samples};
+  return {static_cast<double>(tiles) * parts.sequences, static_cast<double>(longest),
+          total / samples};
 }
 
 PlannedSchedule plan_schedule(Queue& queue, const AttentionProblem& problem,

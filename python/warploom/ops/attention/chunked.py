@@ -122,8 +122,8 @@ class Chunk:
         weights, sink_weights = (scores - top).exp_(), (sinks - top).exp()
         total = weights.sum(-1, keepdim=True) + sink_weights
         self.top, self.log_total, self.empty = top[..., 0], total.log()[..., 0], total == 0
-        total = total.masked_fill(self.empty, 1)
-        self.weights, self.sink_weights = weights.div_(total), sink_weights / total
+        self.total = total.masked_fill(self.empty, 1)
+        self.undivided, self.sink_weights = weights, sink_weights / self.total
         self.kept = bits.dropout_factors(call, self.sequence, self.query, self.key, self.dtype)
 
     def add_to_keys(self, gradient: Tensor, by_head: Tensor) -> None:
@@ -153,7 +153,7 @@ def forward(call: Call, result: Result) -> None:
     residual = torch.empty_like(lse) if result.lse_residual is None else result.lse_residual.zero_()
     with _without_autocast(call):
         for chunk in _chunks(call):
-            out[chunk.rows] = (chunk.weights * chunk.kept @ chunk.v).transpose(1, 2)
+            out[chunk.rows] = (chunk.undivided * chunk.kept @ chunk.v / chunk.total).transpose(1, 2)
             lse[chunk.statistics] = rounded = chunk.top + chunk.log_total
             residual[chunk.statistics] = (chunk.top - rounded + chunk.log_total).nan_to_num(0, 0, 0)
 
@@ -167,12 +167,13 @@ def backward(call: Call, gradients: Gradients) -> None:
     with _without_autocast(call):
         for chunk in _chunks(call):
             dout = chunk.by_head(gradients.out[chunk.rows])
-            chunk.add_to_keys(dv, (chunk.weights * chunk.kept).mT @ dout)
+            weights = chunk.undivided.div_(chunk.total)
+            chunk.add_to_keys(dv, (weights * chunk.kept).mT @ dout)
             dweights = dout @ chunk.v.mT * chunk.kept
-            mean = (chunk.weights * dweights).sum(-1, keepdim=True)
+            mean = (weights * dweights).sum(-1, keepdim=True)
             if gradients.lse is not None:
                 mean -= gradients.lse[chunk.statistics][..., None].masked_fill(chunk.empty, 0)
-            dscores = chunk.weights * (dweights - mean)
+            dscores = weights * (dweights - mean)
             if dbias is not None:
                 dbias[chunk.bias] += dscores.sum_to_size(dbias[chunk.bias].shape)
             if dsinks is not None:

@@ -8,58 +8,83 @@
 namespace warploom {
 
 constexpr int kThreads = kGranuleRows / kFragmentRows * kWarpSize;
-constexpr int kDepth = 16;
+constexpr int kLaneColumns = sizeof(uint4) / sizeof(Element), kQuadColumns = kQuad * kLaneColumns;
 
-/// A lane's quarter of 16 columns.
-struct alignas(4 * sizeof(Element)) Quarter {
-  Element items[kDepth / kQuad];
-
-  WARPLOOM_INLINE u32 pair(int index) const { return reinterpret_cast<const u32*>(items)[index]; }
-};
-
-WARPLOOM_INLINE Quarter load_quarter(const GlobalRows<Element>& rows, int half, int first_column) {
-  using Bits = Either<kFloat32, uint4, uint2>;
-  const int row = lane_row() + 8 * half, column = 2 * lane_column();
-  const auto* from = reinterpret_cast<const Bits*>(rows.at(row, column)) + first_column / kQuad;
-  const bool exists = rows.holds(row, first_column + column);
-  return __builtin_bit_cast(Quarter, exists ? __ldg(from) : Bits{});
+/// This lane's 16 bytes of the row lane_row() + 8 * half.
+WARPLOOM_INLINE uint4 load_piece(const GlobalRows<Element>& rows, int half, int first_column) {
+  const int row = lane_row() + 8 * half, column = lane() % kQuad * kLaneColumns;
+  const auto* from = reinterpret_cast<const uint4*>(rows.at(row, column) + first_column);
+  return rows.holds(row, first_column + column) ? __ldg(from) : uint4{};
 }
 
-/// The row sums of dO * O, for row lane_row() + 8 * half in all the lanes of a quad.
+/// A quad's pieces span two steps of a product. Gives each lane a share of the first in x and y,
+/// and of the second in z and w.
+WARPLOOM_INLINE uint4 dealt_by_step(uint4 piece) {
+  const bool upper = lane() % kQuad >= 2;
+  const u32 first = __shfl_xor_sync(kAllLanes, upper ? piece.x : piece.z, 2);
+  const u32 second = __shfl_xor_sync(kAllLanes, upper ? piece.y : piece.w, 2);
+  return upper ? uint4{first, second, piece.z, piece.w} : uint4{piece.x, piece.y, first, second};
+}
+
+/// The row sums of dO * O, for a thread's two rows.
 ///
-/// They are the diagonal of a tensor core's product, which rounds as it will for dO V'. So where a
-/// row's output is one key's value, the two cancel exactly.
-WARPLOOM_INLINE void sum_products(float (&sums)[2], const GlobalRows<Element>& out,
-                                  const GlobalRows<Element>& out_grad) {
-  float products[2][4] = {};
-#pragma unroll 8
-  for (int column = 0; column < kValueSize; column += kDepth) {
-    const Quarter grads[2] = {load_quarter(out_grad, 0, column), load_quarter(out_grad, 1, column)};
+/// In 16 bits they are the diagonal of a tensor core's product, which rounds as it will for dO V'.
+/// So where a row's output is one key's value, the two cancel exactly.
+class RowDots {
+ public:
+  WARPLOOM_INLINE void add(const uint4 (&out)[2], const uint4 (&out_grad)[2]) {
+    if constexpr (kFloat32) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Quarter values = load_quarter(out, half, column);
-      if constexpr (kFloat32) {
+      for (int half = 0; half < 2; ++half) {
+        const auto [a, b, c, d] = __builtin_bit_cast(float4, out[half]);
+        const float4 grad = __builtin_bit_cast(float4, out_grad[half]);
+        sums_[half][0] += a * grad.x + b * grad.y + c * grad.z + d * grad.w;
+      }
+    } else {
+      const uint4 near = dealt_by_step(out_grad[0]), far = dealt_by_step(out_grad[1]);
+      const u32 left[2][4] = {{near.x, far.x, near.y, far.y}, {near.z, far.z, near.w, far.w}};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          products[half][i] += to_float(values.items[i]) * to_float(grads[half].items[i]);
-        }
-      } else {
-        const u32 left[4] = {grads[0].pair(0), grads[1].pair(0), grads[0].pair(1), grads[1].pair(1)};
-        const u32 right[2] = {values.pair(0), values.pair(1)};
-        mma<Element>(products[half], left, right);
+      for (int half = 0; half < 2; ++half) {
+        const uint4 values = dealt_by_step(out[half]);
+        const u32 right[2][2] = {{values.x, values.y}, {values.z, values.w}};
+        mma<Element>(sums_[half], left[0], right[0]);
+        mma<Element>(sums_[half], left[1], right[1]);
       }
     }
   }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
+
+  WARPLOOM_INLINE float total(int half) const {
     float own = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bool diagonal = half_of(i) == half && lane_column() + column_of(i) == lane_row();
-      own += kFloat32 || diagonal ? products[half][i] : 0;
+      own += kFloat32 || diagonal ? sums_[half][i] : 0;
     }
-    sums[half] = lane_sum<kQuad>(own);
+    return lane_sum<kQuad>(own);
   }
+
+ private:
+  float sums_[2][4] = {};
+};
+
+WARPLOOM_INLINE RowDots row_dots(const GlobalRows<Element>& out,
+                                 const GlobalRows<Element>& out_grad) {
+  // Whole cache lines are asked for at once.
+  constexpr int kRuns = lesser(ceil_div(kValueSize, kQuadColumns), 4);
+  RowDots dots;
+  for (int first = 0; first < kValueSize; first += kRuns * kQuadColumns) {
+    uint4 values[kRuns][2], grads[kRuns][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      const int half = i / kRuns, run = i % kRuns;
+      values[run][half] = load_piece(out, half, first + run * kQuadColumns);
+      grads[run][half] = load_piece(out_grad, half, first + run * kQuadColumns);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) dots.add(values[run], grads[run]);
+  }
+  return dots;
 }
 
 WARPLOOM_INLINE void write_statistics(const BackwardPassParams& params, const Work& work, int row,
@@ -82,7 +107,7 @@ WARPLOOM_INLINE void write_statistics(const BackwardPassParams& params, const Wo
   to[kDelta * buffers.statistic_stride] = delta;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
     attention_backward_prepare(const __grid_constant__ BackwardPassParams params) {
   let_next_kernel_start();
   // In reverse, so that what the next kernel needs first is still in the L2 cache.
@@ -94,15 +119,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const auto rows_of = [&](const HeadTensor& tensor) {
     return rows_from<Element, kValueSize>(tensor, work.queries, work.head, row);
   };
-  float dots[2];
-  sum_products(dots, rows_of(params.out), rows_of(params.out_grad));
+  const RowDots dots = row_dots(rows_of(params.out), rows_of(params.out_grad));
+  const float near = dots.total(0), far = dots.total(1);
   if (params.buffers.query_grad_sums != nullptr) {
     auto* sums =
         reinterpret_cast<float4*>(query_grad_sums(params.buffers, work, work.head, work.first));
     for (int i = threadIdx.x; i < kGranuleRows * kHeadSize / 4; i += kThreads) sums[i] = {};
   }
   const int half = lane() % kQuad;
-  if (half < 2) write_statistics(params, work, row + lane_row() + 8 * half, half == 0 ? dots[0] : dots[1]);
+  if (half < 2) write_statistics(params, work, row + lane_row() + 8 * half, half == 0 ? near : far);
 }
 
 }  // namespace warploom

@@ -72,7 +72,8 @@ WARPLOOM_INLINE Weights<kColumns> recover_weights(Fragment<kColumns>& scores,
                                                   const Statistics& statistics) {
   const Fragment<kColumns> cap_slopes = modify_scores(scores, place, bias);
   // A branch would keep all the cap's slopes alive across it, and there are no registers for that.
-  if (kSoftcap || any_lane(place.step.is(Step::kMasked))) FragmentMask<kColumns>(place).hide(scores);
+  if (kSoftcap || any_lane(place.step.is(Step::kMasked)))
+    FragmentMask<kColumns>(place).hide(scores);
   if (kSoftcap || kFloat32 || statistics.has_origins()) {
     scores.transform([&](float score, int i) { return score - statistics(kOrigin, i); });
   }
@@ -107,8 +108,8 @@ WARPLOOM_INLINE void to_score_gradient(Fragment<kColumns>& weight_grads,
 template <bool kSplit, int kColumns>
 WARPLOOM_INLINE auto key_grad_rows(const KeyGradTensor& to, const Work& work, int row,
                                    int column = 0) {
-  auto rows =
-      rows_from<Either<kSplit, float, Element>, kColumns>(to.tensor, work.keys, work.head, row, column);
+  auto rows = rows_from<Either<kSplit, float, Element>, kColumns>(to.tensor, work.keys, work.head,
+                                                                  row, column);
   if (kSplit) rows.data += work.split * to.split_stride;
   return rows;
 }

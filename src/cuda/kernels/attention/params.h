@@ -31,8 +31,8 @@ struct Schedule {
   Divisor splits{}, heads{};
   int* counter = nullptr;  ///< Deals tickets to persistent blocks; if null, they stride the grid.
 
-  // Dense batches. A lane is one (sequence, head, split). The lanes of a section share the L2 cache,
-  // and deal their longest tiles first.
+  // Dense batches. A lane is one (sequence, head, split). The lanes of a section share the L2
+  // cache, and deal their longest tiles first.
   int tickets = 0, tiles = 0;
   int granules_per_sequence = 0;
   Divisor section_tickets{}, section_lanes{};
@@ -48,7 +48,7 @@ struct TileListParams {
   AttentionParts parts;
   Side side;
   int tile_rows, capacity;
-  int least_queries;  ///< Sequences with fewer get no tile.
+  int least_queries;                   ///< Sequences with fewer get no tile.
   int granule_rows, granule_capacity;  ///< With no granule rows, tiles get no granule.
   bool in_order;
   Tile* listed;
@@ -56,7 +56,8 @@ struct TileListParams {
 };
 
 /// What the backward kernels know of each query row:
-///   weight = exp2((score - origin) * unit - shift),  score gradient = weight * (its gradient - delta).
+///   weight = exp2((score - origin) * unit - shift),  score gradient = weight * (its gradient -
+///   delta).
 /// The origin is zero but for rows whose scores are too large for `shift` to hold exactly.
 enum Statistic { kOrigin, kShift, kDelta, kStatistics };
 

@@ -45,7 +45,8 @@ WARPLOOM_INLINE Work work_for(int ticket, const Schedule& schedule, const Attent
     const auto [entry, head] = schedule.heads.divide(unsplit);
     return {schedule.listed[entry], head, split};
   } else {
-    const int section = min(schedule.section_tickets.divide(ticket).quotient, schedule.last_section);
+    const int section =
+        min(schedule.section_tickets.divide(ticket).quotient, schedule.last_section);
     const Divisor& lanes =
         section == schedule.last_section ? schedule.last_section_lanes : schedule.section_lanes;
     const auto [rank, lane_in_section] =

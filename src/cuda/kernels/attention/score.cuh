@@ -35,8 +35,8 @@ struct GlobalBias {
 /// Turns products of queries and keys into scores, in the units of score_scale(). Returns the soft
 /// cap's derivative.
 template <class Place, int kColumns, class Bias>
-WARPLOOM_INLINE Fragment<kColumns> modify_scores(Fragment<kColumns>& scores,
-                                                 const Place& place, const Bias& bias) {
+WARPLOOM_INLINE Fragment<kColumns> modify_scores(Fragment<kColumns>& scores, const Place& place,
+                                                 const Bias& bias) {
   const AttentionParts& parts = place.parts;
   Fragment<kColumns> cap_slopes{};
   if constexpr (kSoftcap) {

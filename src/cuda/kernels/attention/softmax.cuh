@@ -64,12 +64,13 @@ struct SoftmaxTotals {
 
 /// The running softmax of a thread's two rows.
 ///
-/// Any number near a row's maximum serves to keep exponentials in range, so the one in use moves only
-/// when a score passes it by kSlack. Most tiles then need no shuffle, and no rescaling of the output.
+/// Any number near a row's maximum serves to keep exponentials in range, so the one in use moves
+/// only when a weight would pass 2. Most tiles then need no shuffle, and no rescaling of the
+/// output.
 class Softmax {
-  // In exponents of two. Weights stay far below fp16's 65504; in float32 the largest must also have
-  // small exponents, whose rounding does not show.
-  static constexpr float kSlack = kFloat32 ? 2 : 8;
+  // In exponents of two. More would be in range too, but a key that dominates its row must be the
+  // one whose weight is exactly 1: otherwise the output takes all of that weight's rounding.
+  static constexpr float kSlack = 1;
 
  public:
   /// Turns scores into weights. Products of earlier weights must then pass through rescale().

@@ -1,7 +1,7 @@
 #pragma once
 
-// The host specialises every attention kernel by the constants of cuda/attention/kernel.h. This file
-// draws their consequences.
+// The host specialises every attention kernel by the constants of cuda/attention/kernel.h. This
+// file draws their consequences.
 
 #include "cuda/kernels/attention/params.h"
 #include "cuda/kernels/ptx/element.cuh"
@@ -19,7 +19,9 @@ WARPLOOM_INLINE float score_scale(const AttentionParts& parts) {
   return kPlainScores ? parts.scale : 1.0f;
 }
 /// What turns them into exponents of two.
-WARPLOOM_INLINE float score_unit(const AttentionParts& parts) { return score_scale(parts) * kLog2E; }
+WARPLOOM_INLINE float score_unit(const AttentionParts& parts) {
+  return score_scale(parts) * kLog2E;
+}
 
 /// Up to this exponent, score * unit - maximum * unit is exact enough as one multiply-add. Past it,
 /// the maximum is subtracted first.

@@ -15,19 +15,23 @@ class Barrier {
 
   /// Predicated, so that code around asynchronous products needs no branch.
   WARPLOOM_INLINE void arrive(bool condition = true) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                 ::"r"(address()), "r"(int{condition})
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            address()),
+        "r"(int{condition})
+        : "memory");
   }
 
   WARPLOOM_INLINE void arrive_and_expect(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
                  : "memory");
   }
 
   /// Arrives when the cp.async copies that this thread has started are done.
   WARPLOOM_INLINE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
   /// Returns once the phase with this parity has ended. The phase before the first has parity 1.

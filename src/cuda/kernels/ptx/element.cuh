@@ -29,7 +29,8 @@ using Either = typename Choice<kCondition, IfTrue, IfFalse>::Type;
 
 /// The device type of a host DType, given as its number: a float type, or else bool.
 template <int kDType>
-using TypeOf = Either<kDType == 0, float, Either<kDType == 1, Half, Either<kDType == 2, BFloat16, bool>>>;
+using TypeOf =
+    Either<kDType == 0, float, Either<kDType == 1, Half, Either<kDType == 2, BFloat16, bool>>>;
 
 /// Rounds two floats to a 16-bit type, `low` in the low half.
 template <class T>
@@ -80,12 +81,5 @@ WARPLOOM_INLINE float2 unpack(u32 pair) {
     return {to_float(T{static_cast<u16>(pair)}), to_float(T{static_cast<u16>(pair >> 16)})};
   }
 }
-
-/// The 16 bytes that one thread moves at a time.
-template <class T>
-struct alignas(16) Chunk {
-  static constexpr int kSize = 16 / sizeof(T);
-  T items[kSize];
-};
 
 }  // namespace warploom

@@ -17,7 +17,9 @@ WARPLOOM_INLINE u32 half_pair_subtract(u32 a, u32 b) {
 }
 
 WARPLOOM_INLINE u32 low_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x5410); }
-WARPLOOM_INLINE u32 high_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x7632); }
+WARPLOOM_INLINE u32 high_halves(u32 first, u32 second) {
+  return __byte_perm(first, second, 0x7632);
+}
 
 /// (word & mask) ^ flip as one instruction. The compiler makes two, having two constants to place.
 WARPLOOM_INLINE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {

@@ -60,9 +60,11 @@ WARPLOOM_INLINE void load_box(u32 to, const TensorMap& map, const Coordinates<5>
 
 /// Both addresses and the size are multiples of 16.
 WARPLOOM_INLINE void load_bytes(u32 to, const void* from, int bytes, const Barrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier.address())
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address())
+      : "memory");
 }
 
 /// Atomically adds floats in shared memory to global memory.

@@ -41,6 +41,8 @@ WARPLOOM_INLINE i64 running_lane_sum(i64 value) {
   return value;
 }
 
-WARPLOOM_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+WARPLOOM_INLINE u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
 
 }  // namespace warploom

@@ -9,7 +9,8 @@ constexpr int kGroupWarps = 4, kGroupThreads = kGroupWarps * kWarpSize;
 /// True in one lane. Unlike `lane() == 0`, it tells the compiler that only one thread follows.
 WARPLOOM_INLINE bool elect_one() {
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected != 0;
 }
 
@@ -26,7 +27,9 @@ WARPLOOM_INLINE void grow_registers_to() {
 
 /// Between register writes and the wgmma that reads them.
 WARPLOOM_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-WARPLOOM_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+WARPLOOM_INLINE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPending>
 WARPLOOM_INLINE void wgmma_wait() {

@@ -29,10 +29,10 @@ WARPLOOM_INLINE void start_gather(const void* own_row, int bytes, Target target)
     const u64 start = __shfl_sync(kAllLanes, reinterpret_cast<u64>(own_row), row);
     if (down + kDown > kShape.rows && row >= kShape.rows) continue;
     const auto* from = reinterpret_cast<const char*>(start) + first_byte;
-    const u32 first = target(row, first_byte);
 #pragma unroll
     for (int across = 0; across < kShape.row_bytes; across += kRunBytes) {
-      const u32 to = first + across / kLineBytes * kShape.line_stride + across % kLineBytes;
+      const u32 to =
+          target(row, first_byte + across % kLineBytes) + across / kLineBytes * kShape.line_stride;
       const bool exists = start != 0 && across + first_byte < bytes;
       if constexpr (kShape.copy_bytes == 16) {
         start_copy(to, from + across, exists);

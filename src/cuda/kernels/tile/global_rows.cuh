@@ -17,8 +17,10 @@ struct GlobalRows {
 
 /// Left to itself, the compiler would branch around each store and all that leads up to it.
 WARPLOOM_INLINE void store_if(bool condition, void* to, uint4 bits) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
-               ::"r"(int{condition}), "l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{condition}),
+      "l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }
 
 /// Zero unless `condition` holds. The load starts here, however far off its first use is.
@@ -33,9 +35,10 @@ WARPLOOM_INLINE u32 load_word_if(bool condition, const void* from) {
 /// Likewise, for 16 bytes that are read only once.
 WARPLOOM_INLINE uint4 load_chunk_if(bool condition, const void* from) {
   uint4 bits{};
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-               : "r"(int{condition}), "l"(from));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+      : "r"(int{condition}), "l"(from));
   return bits;
 }
 
@@ -68,8 +71,8 @@ WARPLOOM_INLINE void store(const GlobalRows<float>& to, const Fragment<kColumns>
 
 /// Quads trade pairs so that each lane writes 16 bytes: 4-byte stores would fill half a sector.
 template <template <class> class Rows, class T, int kColumns>
-  requires(sizeof(T) == 2)
-WARPLOOM_INLINE void store(const Rows<T>& to, const Fragment<kColumns>& from) {
+requires(sizeof(T) == 2) WARPLOOM_INLINE
+    void store(const Rows<T>& to, const Fragment<kColumns>& from) {
   const auto packed = rounded<T>(from);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

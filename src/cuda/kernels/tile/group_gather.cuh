@@ -27,9 +27,9 @@ WARPLOOM_INLINE void start_gather(SwizzledTile<T, kRows, kColumns>& tile, const 
                                .row_bytes = Tile::kPanels * kPanelRowBytes,
                                .line_stride = Tile::kPanelBytes};
   const int first = threadIdx.x / kWarpSize * kShape.rows;
-  start_gather<kShape>(
-      own_row, columns * sizeof(T),
-      [&](int row, int byte) { return shared_address(&tile.piece(first + row, byte / sizeof(T))); });
+  start_gather<kShape>(own_row, columns * sizeof(T), [&](int row, int byte) {
+    return shared_address(&tile.piece(first + row, byte / sizeof(T)));
+  });
 }
 
 /// Fills the slot that `ring` has acquired. Null is a row of zeros, and zeros follow `columns`.

@@ -11,15 +11,16 @@ namespace warploom {
 constexpr int kGroupRows = kGroupWarps * kFragmentRows;
 constexpr int kStepDepth = 16;
 
-/// How wgmma finds step `step` of an operand's depth, which runs along the tile's rows or down them.
+/// How wgmma finds step `step` of an operand's depth, which runs along the tile's rows or down
+/// them.
 template <int kPanelBytes, bool kDepthAlongRows>
 WARPLOOM_INLINE u64 descriptor(u32 address, int step) {
   constexpr int kUnit = 16, kStepsPerPanel = kPanelColumns / kStepDepth;
   constexpr u32 kLeading = kDepthAlongRows ? 1 : kPanelBytes / kUnit;
   constexpr u32 kStride = 8 * kPanelRowBytes / kUnit, kSwizzle128 = 1u << 30;
-  const int offset = kDepthAlongRows
-                         ? step / kStepsPerPanel * kPanelBytes + step % kStepsPerPanel * kStepDepth * 2
-                         : step * kStepDepth * kPanelRowBytes;
+  const int offset =
+      kDepthAlongRows ? step / kStepsPerPanel * kPanelBytes + step % kStepsPerPanel * kStepDepth * 2
+                      : step * kStepDepth * kPanelRowBytes;
   const u32 low = (address / kUnit % (1 << 14) | kLeading << 16) + offset / kUnit;
   // Joined in assembly, or the compiler would do the additions in 64 bits.
   u64 whole;

@@ -53,8 +53,8 @@ class Ring {
     return full;
   }
 
-  /// A thread has started its cp.async copies to the slot, and moves on. The ring needs a writer for
-  /// each such thread, and one more: the `leader`, whose own stores become visible too.
+  /// A thread has started its cp.async copies to the slot, and moves on. The ring needs a writer
+  /// for each such thread, and one more: the `leader`, whose own stores become visible too.
   WARPLOOM_INLINE void promise_copies(bool leader) {
     barriers().full.arrive_after_copies();
     barriers().full.arrive(leader);
@@ -77,14 +77,16 @@ class Ring {
     turn_ += done ? 1 : 0;
   }
 
-  /// As release, for a slot that all kBlocks blocks of a cluster write. Each counts all their warps.
+  /// As release, for a slot that all kBlocks blocks of a cluster write. Each counts all their
+  /// warps.
   template <int kBlocks>
   WARPLOOM_INLINE void release_in_cluster() {
     arrive_in_block(lane() % kBlocks, barriers().empty, lane() < kBlocks);
     ++turn_;
   }
 
-  /// Moves on and signals nothing. A reader that gives slots back late keeps a second Ring for that.
+  /// Moves on and signals nothing. A reader that gives slots back late keeps a second Ring for
+  /// that.
   WARPLOOM_INLINE void skip() { ++turn_; }
 
  private:

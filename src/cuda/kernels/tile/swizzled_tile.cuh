@@ -7,7 +7,8 @@ namespace warploom {
 
 constexpr int kPanelColumns = 64, kPanelRowBytes = 128;
 
-/// A kRows x kColumns matrix inside a SwizzledTile. If kTransposed, its columns are the tile's rows.
+/// A kRows x kColumns matrix inside a SwizzledTile. If kTransposed, its columns are the tile's
+/// rows.
 template <class T, int kRows, int kColumns, int kPanelBytes, bool kTransposed>
 struct TileView {
   u32 address;
@@ -29,7 +30,9 @@ class alignas(1024) SwizzledTile {
   static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
 
-  WARPLOOM_INLINE u32 panel(int index) const { return shared_address(bytes_) + index * kPanelBytes; }
+  WARPLOOM_INLINE u32 panel(int index) const {
+    return shared_address(bytes_) + index * kPanelBytes;
+  }
 
   /// The 16 bytes that start at `column`, a multiple of 8.
   WARPLOOM_INLINE const uint4& piece(u32 row, u32 column) const {

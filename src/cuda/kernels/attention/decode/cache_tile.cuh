@@ -53,9 +53,9 @@ struct CacheTile {
           return matrix().address + Matrix::offset(key, byte / 16) + byte % 16;
         });
     if constexpr (kQuantized) {
-      start_gather<GatherShape{kWarpKeys, 4 * kGroups, 4}>(row_scales, 4 * kGroups, [&](int key, int byte) {
-        return shared_address(scales[key]) + byte;
-      });
+      start_gather<GatherShape{kWarpKeys, 4 * kGroups, 4}>(
+          row_scales, 4 * kGroups,
+          [&](int key, int byte) { return shared_address(scales[key]) + byte; });
     }
   }
 

@@ -1,6 +1,6 @@
-// Decoding by mma.sync, for every kind of cache. Memory is the limit, so what counts is to keep many
-// copies in flight. Each warp takes its own keys through its own stages, with its own softmax, and
-// meets the others only at the end of a segment.
+// Decoding by mma.sync, for every kind of cache. Memory is the limit, so what counts is to keep
+// many copies in flight. Each warp takes its own keys through its own stages, with its own softmax,
+// and meets the others only at the end of a segment.
 
 #include "cuda/kernels/attention/cache.cuh"
 #include "cuda/kernels/attention/decode/cache_tile.cuh"
@@ -87,7 +87,8 @@ WARPLOOM_INLINE void load_queries(const DecodeParams& params, const Work& work, 
 #pragma unroll
     for (int i = 0; i < kOwnColumns; ++i) {
       const int depth = i * kWarpSize + lane();
-      auto* chunk = reinterpret_cast<Format::Piece*>(tile.bytes + QueryTile::Matrix::offset(row, depth / 8));
+      auto* chunk =
+          reinterpret_cast<Format::Piece*>(tile.bytes + QueryTile::Matrix::offset(row, depth / 8));
       if (depth < kDepth) {
         chunk[depth % 8] = from_float<Format::Piece>(numbers[own][i] * fast_reciprocal(factor));
       }
@@ -146,7 +147,8 @@ class WarpDecoder {
     scores.for_each([&](auto& fragment, int i) {
       const int row = i * kFragmentRows;
       if (kNormalizesQueries) {
-        fragment.scale_rows({queries.factors[row + lane_row()], queries.factors[row + lane_row() + 8]});
+        fragment.scale_rows(
+            {queries.factors[row + lane_row()], queries.factors[row + lane_row() + 8]});
       }
       const DecodePlace place(params_, segment_.work, step, row);
       modify_scores(fragment, place, GlobalBias{});

@@ -1,8 +1,8 @@
 // Latent attention on Hopper: wide keys whose first columns are the values, shared by many heads.
 //
-// The output of 64 rows fills the registers of two warpgroups, so each owns half of its columns. The
-// first also computes the scores, and hands their weights to the second. One more warpgroup gathers
-// the keys, which serve both products.
+// The output of 64 rows fills the registers of two warpgroups, so each owns half of its columns.
+// The first also computes the scores, and hands their weights to the second. One more warpgroup
+// gathers the keys, which serve both products.
 
 #include "cuda/kernels/attention/cache.cuh"
 #include "cuda/kernels/attention/decode/run.cuh"
@@ -17,7 +17,8 @@ namespace warploom {
 
 constexpr int kHalfColumns = kValueSize / 2;
 constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
-static_assert(kRows == kGroupRows && kValueColumns == kValueSize && kHalfColumns % kPanelColumns == 0);
+static_assert(kRows == kGroupRows && kValueColumns == kValueSize &&
+              kHalfColumns % kPanelColumns == 0);
 
 using Weights = PackedFragment<Element, kUnitKeys>;
 
@@ -54,7 +55,8 @@ WARPLOOM_INLINE void produce(const DecodeParams& params, Run& run) {
       k.acquire();
       gather_into(k, keys, kHeadSize);
       if (first != segment.keys.begin) continue;
-      const Element* query = QueryRow(params.partition, work, row_to_find<kRows>()).in(params.q, work);
+      const Element* query =
+          QueryRow(params.partition, work, row_to_find<kRows>()).in(params.q, work);
       q.acquire();
       gather_into(q, query, kHeadSize);
     }
@@ -76,8 +78,10 @@ class Consumer {
       const Interval& keys = segment.keys;
       for (int first = keys.begin; first < keys.end; first += kUnitKeys) {
         k_.wait();
-        const Weights weights = kScores ? score(segment, first, first + kUnitKeys >= keys.end) : take_over();
-        start_accumulate(output_, weights, k_.slot().view<kUnitKeys, kHalfColumns>(0, kFirstColumn));
+        const Weights weights =
+            kScores ? score(segment, first, first + kUnitKeys >= keys.end) : take_over();
+        start_accumulate(output_, weights,
+                         k_.slot().view<kUnitKeys, kHalfColumns>(0, kFirstColumn));
         wait_for(output_);
         k_.release();
       }
@@ -130,14 +134,15 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < Weights::kSize; i += 4) {
       const auto [a, b, c, d] = from.weights[i / 4][twin()];
-      weights.pairs[i] = a, weights.pairs[i + 1] = b, weights.pairs[i + 2] = c, weights.pairs[i + 3] = d;
+      weights.pairs[i] = a, weights.pairs[i + 1] = b, weights.pairs[i + 2] = c,
+      weights.pairs[i + 3] = d;
     }
     const SoftmaxRow near = from.rows[0][twin()], far = from.rows[1][twin()];
     __syncwarp();
     handover_.release();
     if (any_lane(near.maximum != rows_[0].maximum || far.maximum != rows_[1].maximum)) {
-      output_.scale_rows(
-          {rows_[0].correction_to(near, params_.parts), rows_[1].correction_to(far, params_.parts)});
+      output_.scale_rows({rows_[0].correction_to(near, params_.parts),
+                          rows_[1].correction_to(far, params_.parts)});
     }
     rows_[0] = near, rows_[1] = far;
     return weights;
@@ -155,7 +160,8 @@ class Consumer {
       const QueryRow place(params_.partition, segment.work, warp_row_ + in_warp);
       const RowTotals totals = row.finish(params_.parts, place.head);
       scales[half] = totals.output_scale;
-      to.rows[half] = place.exists ? place.in(params_.outputs.out, segment.work) + kFirstColumn : nullptr;
+      to.rows[half] =
+          place.exists ? place.in(params_.outputs.out, segment.work) + kFirstColumn : nullptr;
       if (!kScores || !place.exists || lane_column() != 0) continue;
       if (whole) {
         place.store_lse(params_, segment.work, totals);

@@ -17,7 +17,8 @@ WARPLOOM_INLINE Partial from_lane_across(const Partial& own, int distance) {
 }
 
 /// This block's share of a pass's rows and columns.
-WARPLOOM_INLINE void merge(const DecodeParams& params, const Member& member, const Segment& segment) {
+WARPLOOM_INLINE void merge(const DecodeParams& params, const Member& member,
+                           const Segment& segment) {
   const Sharers sharers = segment.sharers;
   const int count = segment.rows * kPartialsPerRow, share = ceil_div(count, sharers.count);
   const int begin = (member.team - sharers.first) * share, end = min(begin + share, count);
@@ -36,7 +37,8 @@ WARPLOOM_INLINE void merge(const DecodeParams& params, const Member& member, con
 #pragma unroll
       for (int i = 0; i < kLoadsAtOnce; ++i) {
         const int own_piece = piece + i * lanes;
-        const i64 piece_row = member.piece_row(params.partition, sharers, sharers.first + own_piece);
+        const i64 piece_row =
+            member.piece_row(params.partition, sharers, sharers.first + own_piece);
         if (own_piece < pieces) loaded[i] = Partial::load(params.pieces, piece_row + row, column);
       }
       for (const Partial& partial : loaded) merged.add(partial, params.parts);

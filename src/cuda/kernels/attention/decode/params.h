@@ -7,9 +7,9 @@ namespace warploom {
 /// How decoding spreads a batch evenly over the GPU, whatever its lengths.
 ///
 /// The rows of a sequence and kv head are its (query, head in the group) pairs, so they share one
-/// read of the cache. A team has a block for each kv head, tile of rows and slice of the values. They
-/// move through the same keys together, and so share pages of memory and lines of the L2 cache. A
-/// sequence with more row tiles than a team takes several passes.
+/// read of the cache. A team has a block for each kv head, tile of rows and slice of the values.
+/// They move through the same keys together, and so share pages of memory and lines of the L2
+/// cache. A sequence with more row tiles than a team takes several passes.
 ///
 /// All passes are laid end to end, in units of keys, and each team takes an equal run. A pass that
 /// the end of a run cuts leaves pieces, which merge.cuh joins.
@@ -32,8 +32,8 @@ struct Sharers {
 struct Pieces {
   static constexpr int kSlots = 2;
 
-  float* rows = nullptr;      ///< [team][slot][block][row] of SoftmaxRow.
-  float* values = nullptr;    ///< [team][slot][block][row][column], not yet divided by the sum.
+  float* rows = nullptr;    ///< [team][slot][block][row] of SoftmaxRow.
+  float* values = nullptr;  ///< [team][slot][block][row][column], not yet divided by the sum.
 
   WARPLOOM_INLINE static constexpr int slot(const Sharers& sharers, int team) {
     return kSlots * team + (team == sharers.first ? 1 : 0);

@@ -22,12 +22,15 @@ struct Member {
     const auto [unsliced, slice] = partition.slices.divide(index);
     const auto [head, row_tile] = partition.row_tiles.divide(unsliced);
     const int first = (pass * partition.row_tiles.value() + row_tile) * kRows;
-    return {{sequence, first, params.parts.queries[sequence], params.parts.keys[sequence]}, head, slice};
+    return {{sequence, first, params.parts.queries[sequence], params.parts.keys[sequence]},
+            head,
+            slice};
   }
 
   /// Where its twin in `of_team` puts its first row in Pieces::rows.
   WARPLOOM_INLINE i64 piece_row(const Partition& partition, Sharers sharers, int of_team) const {
-    return (i64{Pieces::slot(sharers, of_team)} * partition.blocks_per_team.value() + index) * kRows;
+    return (i64{Pieces::slot(sharers, of_team)} * partition.blocks_per_team.value() + index) *
+           kRows;
   }
 };
 
@@ -75,7 +78,8 @@ struct DecodePlace {
   QueryRow rows[2];
 
   /// `row` is the fragment's first, inside the work.
-  WARPLOOM_INLINE DecodePlace(const DecodeParams& params, const Work& work, const Step& step, int row)
+  WARPLOOM_INLINE DecodePlace(const DecodeParams& params, const Work& work, const Step& step,
+                              int row)
       : parts(params.parts),
         work(work),
         step(step),

@@ -22,8 +22,8 @@ struct Segment {
   }
 };
 
-/// Walks a block's run of a Partition whose unit is kUnitKeys keys. Each warp finds the run for itself,
-/// from the lengths on the device: that is quicker than a kernel that plans for all.
+/// Walks a block's run of a Partition whose unit is kUnitKeys keys. Each warp finds the run for
+/// itself, from the lengths on the device: that is quicker than a kernel that plans for all.
 class Run {
  public:
   WARPLOOM_INLINE explicit Run(const DecodeParams& params)

@@ -123,11 +123,12 @@ class ForwardConsumer : Consumer {
   WARPLOOM_INLINE void store_output(const Work& work, const SoftmaxTotals& totals) {
     output_.scale_rows(totals.output_scale);
     store(rows_from<Element, kValueSize>(params_.outputs.out, work.queries, work.head,
-                                                work.first + warp_row(), value_column(work)),
-                 output_);
+                                         work.first + warp_row(), value_column(work)),
+          output_);
   }
 
-  // Warpgroups take turns at the tensor cores, so that one's softmax hides behind another's products.
+  // Warpgroups take turns at the tensor cores, so that one's softmax hides behind another's
+  // products.
   WARPLOOM_INLINE void take_turn() const { meet_at<2 * kGroupThreads>(kTurnBarriers + group()); }
   WARPLOOM_INLINE void pass_turn() const {
     arrive_at<2 * kGroupThreads>(kTurnBarriers + (group() + 1 == kGroups ? 0 : group() + 1));

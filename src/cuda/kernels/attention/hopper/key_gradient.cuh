@@ -1,6 +1,6 @@
-// dK and dV, and usually dQ, for head sizes up to 128. Each of two warpgroups owns 64 keys and walks
-// the queries. Scores are computed transposed, so P and dS feed the dV and dK products straight from
-// registers.
+// dK and dV, and usually dQ, for head sizes up to 128. Each of two warpgroups owns 64 keys and
+// walks the queries. Scores are computed transposed, so P and dS feed the dV and dK products
+// straight from registers.
 //
 // For dQ, dS also goes to shared memory, where each warpgroup reads both halves for its share of
 // the product. That product lags one step, so neither warpgroup waits for the other, and one's
@@ -67,7 +67,8 @@ class KeyGradientConsumer : Consumer {
                    transposed(out_grad.slot().view()));
     const bool last = is_last(step);
 
-    const ColumnStatistics<kQueryRows> statistics{StepStatistics::at(q.stage()).rows[0], kQueryRows};
+    const ColumnStatistics<kQueryRows> statistics{StepStatistics::at(q.stage()).rows[0],
+                                                  kQueryRows};
     const ScorePlace<kSide> place{parts_, work, step, warp_row()};
     wait_for<1>(scores);
     const auto weights = recover_weights(scores, place, bias_reader(), statistics);
@@ -112,9 +113,10 @@ class KeyGradientConsumer : Consumer {
   WARPLOOM_INLINE void start_query_grad(QueryGradShare& share) {
     if (is_lagging()) score_grads_in_.wait();
     const ScoreGradTile& score_grads = score_grads_in_.slot();
-    start_multiply(share,
-                   transposed(score_grads.view<kKeyRows, kGroupRows>(0, kSharesByRows ? group_row() : 0)),
-                   k.slot().view<kKeyRows, kShareColumns>(0, share_column()));
+    start_multiply(
+        share,
+        transposed(score_grads.view<kKeyRows, kGroupRows>(0, kSharesByRows ? group_row() : 0)),
+        k.slot().view<kKeyRows, kShareColumns>(0, share_column()));
   }
 
   WARPLOOM_INLINE void deliver_query_grad(QueryGradShare& share, const Work& work) {
@@ -122,9 +124,8 @@ class KeyGradientConsumer : Consumer {
     const int row = lagging_row_ + warp_row() % kQueryRows, column = share_column();
     if constexpr (kStoresQueryGrad) {
       share.scale(parts_.scale);
-      store(
-          rows_from<Element, kHeadSize>(params_.q_grad, work.queries, lagging_head_, row, column),
-          share);
+      store(rows_from<Element, kHeadSize>(params_.q_grad, work.queries, lagging_head_, row, column),
+            share);
     } else {
       const int columns = min(kHeadSize - column, kShareColumns);
       auto& staged = StagedShares::at(warp_).values;

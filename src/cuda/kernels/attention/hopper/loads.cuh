@@ -35,7 +35,8 @@ WARPLOOM_INLINE void load_panels(const Tile& tile, int row, const TensorMap& map
   }
 }
 
-/// Fills the slot that `ring` has acquired. `extra_bytes` come by other copies, on the barrier returned.
+/// Fills the slot that `ring` has acquired. `extra_bytes` come by other copies, on the barrier
+/// returned.
 template <class TileRing, int kRank>
 WARPLOOM_INLINE const Barrier& fill(TileRing& ring, const TensorMap& map, Coordinates<kRank> at,
                                     int extra_bytes = 0) {
@@ -77,7 +78,8 @@ struct PageBoxLoad {
 
   PageBoxLoad() = default;
   WARPLOOM_INLINE PageBoxLoad(const AttentionParts& parts, const Work& work,
-                              const TileSource& source, const HeadTensor&, const TileCorner& corner) {
+                              const TileSource& source, const HeadTensor&,
+                              const TileCorner& corner) {
     const int key = corner.row + row_to_find<kKeyRows>();
     const int rows = clamped(work.keys.length - key, 0, kPageBoxRows);
     const KeyPlace place = CacheRow(parts, work, key, rows > 0 && issues()).place();

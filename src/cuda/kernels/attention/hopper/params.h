@@ -24,7 +24,7 @@ constexpr int kPageBoxRows = 16;
 struct HopperParams {
   TileSource q, k, v, out_grad;
   HeadTensor k_pages, v_pages;  ///< In place of k and v, when their rows are gathered.
-  TensorMap bias;  ///< (key, query, head, batch)
+  TensorMap bias;               ///< (key, query, head, batch)
   AttentionParts parts;
   Schedule schedule;
   Divisor heads_per_kv;

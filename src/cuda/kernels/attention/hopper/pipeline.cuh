@@ -64,10 +64,16 @@ struct Pipeline {
 
   /// The ring that brings the Works, and the one that brings the Steps.
   WARPLOOM_INLINE auto& held() {
-    if constexpr (kHoldsQueries) return q; else return k;
+    if constexpr (kHoldsQueries)
+      return q;
+    else
+      return k;
   }
   WARPLOOM_INLINE auto& walked() {
-    if constexpr (kHoldsQueries) return k; else return q;
+    if constexpr (kHoldsQueries)
+      return k;
+    else
+      return q;
   }
   WARPLOOM_INLINE Work& work_slot() { return Works::at(held().turn() % kWorkSlots); }
   WARPLOOM_INLINE Step& step_slot() { return Steps::at(walked().stage()); }
@@ -121,7 +127,10 @@ class Consumer : protected Pipeline {
   WARPLOOM_INLINE static bool is_last(const Step& step) { return any_lane(step.is(Step::kLast)); }
 
   WARPLOOM_INLINE auto bias_reader() {
-    if constexpr (kBiasStages > 0) return SharedBias{bias}; else return GlobalBias{};
+    if constexpr (kBiasStages > 0)
+      return SharedBias{bias};
+    else
+      return GlobalBias{};
   }
 
   const HopperParams& params_;

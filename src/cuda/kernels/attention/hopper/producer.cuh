@@ -69,7 +69,8 @@ class Producer : Pipeline {
     const WalkSplits& splits = params_.splits;
     const auto [head_split, row_split] =
         kSplit ? splits.row_splits.divide(work.split) : Division{0, 0};
-    const int first_head = work.head * params_.heads_per_kv.value() + head_split * splits.heads_each;
+    const int first_head =
+        work.head * params_.heads_per_kv.value() + head_split * splits.heads_each;
     if (kHeldGoesFirst) load_held(work);
     bool starting = true;
     for (int head = first_head + splits.heads_each - 1; head >= first_head; --head) {
@@ -120,8 +121,9 @@ class Producer : Pipeline {
     const BackwardBuffers& buffers = params_.buffers;
     const float* from = buffers.statistics + buffers.padded.index(work, step.head, step.first);
     const StatisticsTile& to = StepStatistics::at(q.stage());
-    const Barrier& full = fill(
-        q, params_.q.map, coordinates(params_.q, {work.queries, step.head, step.first}), sizeof(to));
+    const Barrier& full =
+        fill(q, params_.q.map, coordinates(params_.q, {work.queries, step.head, step.first}),
+             sizeof(to));
 #pragma unroll
     for (const auto& row : to.rows) {
       load_bytes(shared_address(row), from, sizeof(row), full);
@@ -133,7 +135,8 @@ class Producer : Pipeline {
   WARPLOOM_INLINE void load_late_values() {
     if (kBackward || late_columns_ == 0) return;
     v.acquire();
-    late_values_.fill_slot(v, params_.v.map, kValueColumns < kValueSize ? late_columns_ : kValueSize);
+    late_values_.fill_slot(v, params_.v.map,
+                           kValueColumns < kValueSize ? late_columns_ : kValueSize);
   }
 
   WARPLOOM_INLINE void load_bias(const Work& work, const Step& step) {
@@ -163,7 +166,8 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
     prefetch(params.q.map);
     if (!kGathers) prefetch(params.k.map), prefetch(params.v.map);
     QueryRing::init(1, kConsumerWarps), OutGradRing::init(1, kConsumerWarps);
-    KeyRing::init(KeyLoad::kWriters, kConsumerWarps), ValueRing::init(KeyLoad::kWriters, kConsumerWarps);
+    KeyRing::init(KeyLoad::kWriters, kConsumerWarps),
+        ValueRing::init(KeyLoad::kWriters, kConsumerWarps);
     BiasRing::init(1, kConsumerWarps);
     KernelConsumer::init_rings();
     publish_barriers();

@@ -23,8 +23,7 @@ class QueryGradientConsumer : Consumer {
       while (!advance(work, statistics)) {
       }
       q_grad_.scale(parts_.scale);
-      store(rows_from<Element, kHeadSize>(params_.q_grad, work.queries, work.head, row),
-                   q_grad_);
+      store(rows_from<Element, kHeadSize>(params_.q_grad, work.queries, work.head, row), q_grad_);
     }
   }
 

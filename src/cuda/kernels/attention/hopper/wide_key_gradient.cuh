@@ -56,7 +56,7 @@ class WideKeyGradientConsumer : Consumer {
       }
       v_grad.scale(keep_scale(parts_));
       store(key_grad_rows<kSplit, kValueSize>(params_.v_grad, work, work.first + key_row()),
-                   v_grad);
+            v_grad);
     }
   }
 
@@ -80,8 +80,7 @@ class WideKeyGradientConsumer : Consumer {
         q.release();
       }
       k_grad.scale(parts_.scale);
-      store(key_grad_rows<kSplit, kHeadSize>(params_.k_grad, work, work.first + key_row()),
-                   k_grad);
+      store(key_grad_rows<kSplit, kHeadSize>(params_.k_grad, work, work.first + key_row()), k_grad);
     }
   }
 
@@ -110,7 +109,8 @@ class WideKeyGradientConsumer : Consumer {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; i += 4) {
       const float4 four = handed(i);
-      weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z, weights[i + 3] = four.w;
+      weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z,
+      weights[i + 3] = four.w;
     }
     __syncwarp();
     weights_.release();
