@@ -34,6 +34,9 @@ demo: build
 
 test: build lint tidy test-cpp test-python
 
+# GPU kernels are compiled by PyTorch's NVRTC, as they are for its users, or else by the system's.
+test-cpp: export WARPLOOM_NVRTC ?= \
+  $(firstword $(wildcard $(abspath $(VENV))/lib/*/site-packages/nvidia/*/lib/libnvrtc.so.1[23]))
 test-cpp: build/build.ninja
 	cmake --build build -j $(JOBS) --target warploom_tests
 	build/warploom_tests --gtest_brief=1

@@ -88,8 +88,9 @@ Attention call_of(const Words& words) {
 
   if (words.has("bias")) {
     const std::string kind = words.text("bias");
+    const int columns = words.has("paged") ? round_up(keys, key_rows) : keys;
     call.score.bias =
-        imaginary(kind == "same" ? dtype : dtype_named(kind), {1, heads, queries, keys});
+        imaginary(kind == "same" ? dtype : dtype_named(kind), {1, heads, queries, columns});
   }
   if (words.has("softcap")) call.score.softcap = 30;
   if (words.has("alibi")) call.score.alibi = imaginary(DType::kFloat32, {heads});

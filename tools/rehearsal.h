@@ -39,6 +39,6 @@ cuda::Gpu imaginary_gpu(int architecture);
 void rehearse_product(const Words& call, DType dtype, cuda::Queue& queue);
 
 /// What the call would launch, forward and then backward.
-cuda::Rehearsal rehearse(const Words& call);
+cuda::Rehearsal rehearse(const Words& words);
 
 }  // namespace warploom::tools

@@ -174,8 +174,8 @@ WARPLOOM_INLINE void add_terms(WarpTile<kRows, kColumns>& sums, const Left& left
   }
 }
 
-/// The most depth, and the most columns, of a product of pieces that tensor cores sum at a time.
-constexpr int kRunSize = 64;
+/// How much of a product of pieces tensor cores sum at a time. More columns would spill.
+constexpr int kRunDepth = 64, kRunColumns = 32;
 
 /// Tensor cores round their sums towards zero, and along a row that would cost a float32 its last
 /// digits. So they sum only a short run, its small terms before the first large one, and ordinary
@@ -183,7 +183,7 @@ constexpr int kRunSize = 64;
 template <int kDepth, bool kFresh, int kFirst = 0, int kRows, int kColumns, class Left, class Right>
 WARPLOOM_INLINE void add_run(WarpTile<kRows, kColumns>& sums, const Left& left, const Right& right,
                              int depth) {
-  constexpr int kWidth = lesser(kColumns - kFirst, kRunSize);
+  constexpr int kWidth = lesser(kColumns - kFirst, kFresh ? kColumns : kRunColumns);
   WarpTile<kRows, kWidth> run{};
   add_terms<kDepth, decltype(left.left(0, 0))::kPieces - 1, 1>(run, left, right, depth, kFirst);
   add_terms<kDepth, 0, 0>(run, left, right, depth, kFirst);
@@ -205,14 +205,14 @@ WARPLOOM_INLINE void accumulate(WarpTile<kRows, kColumns>& sums, const Left& lef
   if constexpr (decltype(left.left(0, 0))::kPieces == 1) {
     add_terms<kDepth, 0, 0>(sums, left, right, 0, 0);
   } else {
-    constexpr int kWholeRuns = kDepth / kRunSize, kRest = kDepth % kRunSize;
-    constexpr int kLast = kWholeRuns * kRunSize;
+    constexpr int kWholeRuns = kDepth / kRunDepth, kRest = kDepth % kRunDepth;
+    constexpr int kLast = kWholeRuns * kRunDepth;
     if constexpr (kRest != 0) add_run<kRest, kFresh>(sums, left, right, kLast);
       // Unrolled, a deep product would take seconds to compile. Its operands are never in
       // registers.
 #pragma unroll(kWholeRuns > 2 ? 1 : 2)
-    for (int depth = 0; depth < kLast; depth += kRunSize) {
-      add_run<kRunSize, kFresh && kDepth == kRunSize>(sums, left, right, depth);
+    for (int depth = 0; depth < kLast; depth += kRunDepth) {
+      add_run<kRunDepth, kFresh && kDepth == kRunDepth>(sums, left, right, depth);
     }
   }
 }
