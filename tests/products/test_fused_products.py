@@ -187,7 +187,7 @@ def test_strides_that_tma_cannot_take(device, spoil):
 
 def test_odd_widths_and_large_grids_go_to_the_library(device):
     like = {"device": device, "dtype": BF16}
-    check(our_swiglu, plain_swiglu, swiglu_inputs((5,), 3, 7, 1, **like), by_kernel=False)
+    check(our_swiglu, plain_swiglu, swiglu_inputs((37,), 35, 71, 33, **like), by_kernel=False)
     check_tiled([8] * 4, [8] * 4, [8] * 4, by_kernel=False, **like)
 
 
