@@ -11,7 +11,7 @@
 namespace warploom::cpu {
 namespace {
 
-constexpr int kStripColumns = 1024;       // Its rows of floats fit the first-level cache.
+constexpr int kStripColumns = 16384;  // Bounds scratch memory, and lets threads share a long row.
 constexpr i64 kThreadElements = 1 << 15;  // Fewer do not repay waking a thread.
 
 /// Cuts a problem into parts of its rows, and strips of its columns.

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -177,6 +178,24 @@ def index_select(shape, dtype):
             torch.tensor([2, 0]),
         ],
     )
+
+
+# Each takes a shape and a dtype.
+MAKERS = {
+    "rms": norm,
+    "rms_bare": partial(norm, vectors=False, residual=True),
+    "layer_norm": partial(norm, centred=True, residual=True),
+    "softmax": softmax,
+    "softmax_masked": lambda shape, dtype: softmax(shape, dtype, False, True, shape[-2:]),
+    "log_softmax": lambda shape, dtype: softmax(shape, dtype, True, True, shape, torch.bool),
+    "bias": bias_activation,
+    "bias_silu": partial(bias_activation, activation="silu"),
+    "gate": gate,
+    "cross_entropy": partial(cross_entropy, reduction="none", label_smoothing=0.2),
+    "linear_cross_entropy": partial(linear_cross_entropy, chunk_size=4),
+    "index_add": index_add,
+    "index_select": index_select,
+}
 
 
 def outputs_of(function, inputs):

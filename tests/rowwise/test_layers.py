@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from harness import layers
 from harness.devices import cpu_threads
-from harness.layers import BF16, F16, F32, check
+from harness.layers import BF16, F16, F32, MAKERS, check
 from harness.strides import STRIDES, restrided
 
 # Between them they take every path of the GPU kernel: teams within a warp, of a block and of a
@@ -33,27 +33,6 @@ CASES = {
     "index_add": partial(layers.index_add, (11, 3, 256), F16),
     "index_select": partial(layers.index_select, (11, 7), BF16),
 }
-
-MAKERS = {
-    "rms": layers.norm,
-    "rms_bare": partial(layers.norm, vectors=False, residual=True),
-    "layer_norm": partial(layers.norm, centred=True, residual=True),
-    "softmax": layers.softmax,
-    "softmax_masked": lambda shape, dtype: layers.softmax(shape, dtype, False, True, shape[-2:]),
-    "log_softmax": lambda shape, dtype: layers.softmax(shape, dtype, True, True, shape, torch.bool),
-    "bias": layers.bias_activation,
-    "bias_silu": partial(layers.bias_activation, activation="silu"),
-    "gate": layers.gate,
-    "cross_entropy": partial(layers.cross_entropy, reduction="none", label_smoothing=0.2),
-    "linear_cross_entropy": partial(layers.linear_cross_entropy, chunk_size=4),
-    "index_add": layers.index_add,
-    "index_select": layers.index_select,
-}
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.mark.fallback

@@ -33,8 +33,9 @@ def bandwidth(device: torch.device, method: Method) -> float:
     if device.type == "cpu":
         return source.nbytes / time_calls({"read": source.sum}, device, method)["read"]
     target = torch.empty_like(source)
-    seconds = time_calls({"copy": lambda: target.copy_(source)}, device, method)["copy"]
-    return 2 * source.nbytes / seconds
+    # A graph may hand `copy_` to the copy engine, which is a third slower than a kernel.
+    copies = {"copy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
+    return 2 * source.nbytes / min(time_calls(copies, device, method).values())
 
 
 def _prepare(contender: Cache | Contender, workload: Serving, operands: Operands) -> Prepared:

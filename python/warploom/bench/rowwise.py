@@ -32,6 +32,10 @@ def _classes(rows: int, width: int, dtype: torch.dtype, device: torch.device) ->
     return torch.randint(width, (rows,), device=device)
 
 
+def _half_of_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.randperm(rows, device=device)[: rows // 2]
+
+
 def _half_of_more_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.randperm(2 * rows, device=device)[:rows]
 
@@ -105,9 +109,9 @@ OPS = {
         (3, 3),
     ),
     "index_select_cat": _Op(
-        (_more_rows, _half_of_more_rows),
-        lambda x, index: x.index_select(0, index).flatten(),
-        lambda x, index: wl.index_select_cat([x], [index]),
+        (_rows, _rows, _half_of_rows),
+        lambda a, b, index: torch.cat([x.index_select(0, index).flatten() for x in (a, b)]),
+        lambda a, b, index: wl.index_select_cat([a, b], [index, index]),
         (2, 3),
     ),
 }

@@ -10,46 +10,69 @@ namespace warploom::cpu {
 namespace WARPLOOM_ISA {
 namespace {
 
-using RowFunction = void (*)(HostRow& row);
+struct Task {
+  const RowProblem& problem;
+  const RowBlock& block;
+  const RowScratch& scratch;
+  DType dtype;
+};
 
-template <RowOp kOp, Activation kActivation>
-[[gnu::flatten]] void run_row(HostRow& row) {
-  run_row_op<kOp, kActivation>(row);
+template <RowOp kOp, class Element>
+[[gnu::flatten, gnu::noinline]] void run_rows(const Task& task, Interval rows) {
+  HostRow<kOp, Element> row(task.problem, task.block, task.scratch, task.dtype);
+  for (int number = rows.begin; number < rows.end; ++number) {
+    row.move_to(number);
+    run_row_op<kOp>(row);
+  }
 }
 
-template <int kOp = 0, int kActivation = 0>
-RowFunction function_for(const RowVariant& variant) {
-  constexpr auto kThisOp = static_cast<RowOp>(kOp);
-  constexpr auto kThisActivation = static_cast<Activation>(kActivation);
-  if constexpr (kActivation == 0 && kOp + 1 < kRowOps) {
-    if (variant.op != kThisOp) return function_for<kOp + 1>(variant);
+/// Plain rows of bfloat16 have code of their own, where a vector converts in a few instructions.
+constexpr bool kHasBFloat16Code = kLanes > 4;
+
+template <int kNumber = kRowOps - 1>
+void dispatch(const Task& task, Interval rows) {
+  constexpr auto kOp = static_cast<RowOp>(kNumber);
+  if constexpr (kNumber > 0) {
+    if (task.problem.variant.op != kOp) return dispatch<kNumber - 1>(task, rows);
   }
-  if constexpr (has_activation(kThisOp) && kThisActivation != Activation::kSilu) {
-    if (variant.activation != kThisActivation) return function_for<kOp, kActivation + 1>(variant);
+  if constexpr (kHasBFloat16Code) {
+    if (task.dtype == DType::kBFloat16) return run_rows<kOp, BFloat16>(task, rows);
   }
-  return run_row<kThisOp, kThisActivation>;
+  run_rows<kOp, Float32>(task, rows);
+}
+
+DType dtype_for(const RowProblem& problem, int columns) {
+  for (int slot = 0; slot < kWeightGrad; ++slot) {
+    const RowOperand& operand = problem.operands[slot];
+    if (slot == kWeight || slot == kBias || !operand.present()) continue;
+    if (!kHasBFloat16Code || !is_plain(operand, DType::kBFloat16, columns)) return DType::kFloat32;
+  }
+  return DType::kBFloat16;
 }
 
 /// Sums over rows are float32 for this many, and float64 beyond.
-constexpr int kRowsPerFloatSum = 16;
+constexpr int kRowsPerFloatSum = 32;
 
 void run(const RowProblem& problem, const RowBlock& block, const RowScratch& scratch) {
-  const RowFunction function = function_for(problem.variant);
   const int columns = block.columns.size();
+  const Task task{problem, block, scratch, dtype_for(problem, columns)};
+  for (int slot = kWeight; slot < kOut; ++slot) {
+    const RowOperand& operand = problem.operands[slot];
+    if (!operand.present()) continue;
+    Stretch(operand, block.columns.begin * operand.step, columns).read(scratch.slots[slot]);
+  }
+  if (block.sums[0] == nullptr && block.sums[1] == nullptr) return dispatch(task, block.rows);
+
   const auto for_each_sum = [&](const auto& visit) {
     for (int sum = 0; sum < kRowSums; ++sum) {
       if (block.sums[sum] != nullptr) visit(block.sums[sum], scratch.slots[kWeightGrad + sum]);
     }
   };
-  HostRow row(problem, block, scratch);
   for (int first = block.rows.begin; first < block.rows.end; first += kRowsPerFloatSum) {
     for_each_sum([&](double*, float* recent) {
       std::memset(recent, 0, round_up(columns, kLanes) * sizeof(float));
     });
-    for (int i = first; i < lesser(first + kRowsPerFloatSum, block.rows.end); ++i) {
-      row.move_to(i);
-      function(row);
-    }
+    dispatch(task, {first, lesser(first + kRowsPerFloatSum, block.rows.end)});
     for_each_sum([&](double* total, const float* recent) {
       for (int column = 0; column < columns; ++column) total[column] += recent[column];
     });
@@ -57,8 +80,7 @@ void run(const RowProblem& problem, const RowBlock& block, const RowScratch& scr
 }
 
 void write_sums(const RowProblem& problem, Slot slot, const float* sums) {
-  const RowOperand& operand = problem.operands[slot];
-  Stretch{operand, static_cast<std::byte*>(operand.data), problem.width}.write(sums);
+  Stretch(problem.operands[slot], 0, problem.width).write(sums);
 }
 
 constexpr RowKernels kKernels{.run = run, .write_sums = write_sums};

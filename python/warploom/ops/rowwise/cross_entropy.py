@@ -35,8 +35,8 @@ class Targets(NamedTuple):
         common.check_fraction(op, "label_smoothing", self.label_smoothing)
         return Targets(target.long(), self.ignore_index, float(self.label_smoothing))
 
-    def reduce_total(self, total: Tensor, reduction: str) -> Tensor:
-        return total / (self.target != self.ignore_index).sum() if reduction == "mean" else total
+    def count(self) -> Tensor:
+        return (self.target != self.ignore_index).sum()
 
     def plain(self, logits: Tensor, reduction: str) -> Tensor:
         losses = torch.nn.functional.cross_entropy(
@@ -125,4 +125,6 @@ def cross_entropy(
     if not common.is_native(op, logits):
         return targets.plain(logits, reduction)
     losses: Tensor = _FORWARD(logits, *targets)[0]
-    return losses if reduction == "none" else targets.reduce_total(losses.sum(), reduction)
+    if reduction == "none":
+        return losses
+    return losses.sum() / targets.count() if reduction == "mean" else losses.sum()

@@ -107,7 +107,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if call.of_weight:
             weight_gradient.add(logits, x)
         if call.of_bias:
-            dbias += pointwise.bias_activation_backward(logits, None, dbias, None, True)[1]
+            _, sums = pointwise.bias_activation_backward(logits, None, dbias, None, True)
+            assert sums is not None
+            dbias += sums
     weight_gradient.finish()
     return losses.sum() if call.summed else out, dx, dweight, dbias
 
@@ -215,4 +217,8 @@ def linear_cross_entropy(
     wanted = [early and t is not None and t.requires_grad for t in (x, weight, bias)]
     inputs = x.reshape(target.numel(), x.shape[-1]), weight, bias, targets.target.flatten()
     out: Tensor = _FORWARD(*inputs, *targets[1:], chunk_size or 0, summed, *wanted, None)[0]
-    return targets.reduce_total(out, reduction) if summed else out.view(target.shape)
+    if reduction != "mean":
+        return out if summed else out.view(target.shape)
+    # As in PyTorch, a mean over no tokens is NaN, but its gradients are 0.
+    count = targets.count()
+    return (out / count.clamp(min=1)).where(count > 0, math.nan)

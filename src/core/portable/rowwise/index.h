@@ -38,18 +38,28 @@ WARPLOOM_INLINE void add_rows(Row& row) {
   if (row.has(kY) && link != row.outer()) return;
   row.redirect(kY, target);
   row.redirect(kOut, target);
+  if (link == RowIndex::kNone) return row.produce([](auto& at) { at.write(kOut, Value{}); });
 
-  row.keep([](auto&) { return Value{}; });
-  while (link != RowIndex::kNone) {
+  const auto load_link = [&] {
     row.redirect(kX, link);
     link = index.next[link];
     row.load();
+  };
+  const auto finish = [&](const auto& sum) {
+    row.produce([&](auto& at) {
+      const Value added = weighted(row, at, sum(at) * problem.scale);
+      at.write(kOut, row.has(kY) ? at.read(kY) + added : added);
+    });
+  };
+  const auto addend = [](auto& at) { return at.read(kX); };
+  load_link();
+  if (link == RowIndex::kNone) return finish(addend);
+  row.keep(addend);
+  while (link != RowIndex::kNone) {
+    load_link();
     row.for_each([](auto& at) { at.kept() += at.read(kX); });
   }
-  row.produce([&](auto& at) {
-    const Value added = weighted(row, at, at.kept() * problem.scale);
-    at.write(kOut, row.has(kY) ? at.read(kY) + added : added);
-  });
+  finish([](auto& at) { return at.kept(); });
 }
 
 }  // namespace warploom

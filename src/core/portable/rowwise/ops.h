@@ -13,6 +13,7 @@
 //   for_each(f)          calls f(at) for each place of the row that is this thread's.
 //   for_each_segment(f)  calls f(segment) for each part that is on chip at once.
 //   keep(f)              remembers f(at), if the whole row is on chip.
+//   activate(v)          the variant's activation: its value and slope.
 //   sum(...), max(v)     reduce over the row, and give all its threads the result.
 //   produce(f)           the last for_each, which writes every output that is present. It reads
 //                        before it writes, so an output may be one of the inputs.
@@ -26,11 +27,7 @@
 
 namespace warploom {
 
-WARPLOOM_INLINE constexpr bool has_activation(RowOp op) {
-  return op >= RowOp::kBiasActivation && op <= RowOp::kGateGradient;
-}
-
-template <RowOp kWhich, Activation kActivation, class Row>
+template <RowOp kWhich, class Row>
 WARPLOOM_INLINE void run_row_op(Row& row) {
   if constexpr (kWhich == RowOp::kNorm) normalise(row);
   if constexpr (kWhich == RowOp::kNormGradient) normalise_gradient(row);
@@ -38,12 +35,10 @@ WARPLOOM_INLINE void run_row_op(Row& row) {
   if constexpr (kWhich == RowOp::kSoftmaxGradient) softmax_gradient(row);
   if constexpr (kWhich == RowOp::kCrossEntropy) cross_entropy(row);
   if constexpr (kWhich == RowOp::kCrossEntropyGradient) cross_entropy_gradient(row);
-  if constexpr (kWhich == RowOp::kBiasActivation) bias_activation<kActivation>(row);
-  if constexpr (kWhich == RowOp::kBiasActivationGradient) {
-    bias_activation_gradient<kActivation>(row);
-  }
-  if constexpr (kWhich == RowOp::kGate) gate<kActivation>(row);
-  if constexpr (kWhich == RowOp::kGateGradient) gate_gradient<kActivation>(row);
+  if constexpr (kWhich == RowOp::kBiasActivation) bias_activation(row);
+  if constexpr (kWhich == RowOp::kBiasActivationGradient) bias_activation_gradient(row);
+  if constexpr (kWhich == RowOp::kGate) gate(row);
+  if constexpr (kWhich == RowOp::kGateGradient) gate_gradient(row);
   if constexpr (kWhich == RowOp::kSelectRows) select_rows(row);
   if constexpr (kWhich == RowOp::kAddRows) add_rows(row);
 }

@@ -4,10 +4,10 @@
 
 namespace warploom {
 
-template <Activation kActivation, class Row, class Place>
+template <class Row, class Place>
 WARPLOOM_INLINE auto activate_biased(const Row& row, const Place& at) {
   const auto x = at.read(kX);
-  return activate_with<kActivation, typename Row::Math>(row.has(kBias) ? x + at.read(kBias) : x);
+  return row.activate(row.has(kBias) ? x + at.read(kBias) : x);
 }
 
 template <class Row, class Place, class Value>
@@ -18,41 +18,35 @@ WARPLOOM_INLINE Value dropped(const Row& row, const Place& at, Value value) {
 }
 
 /// kOut = dropout(activation(kX + kBias))
-template <Activation kActivation, class Row>
+template <class Row>
 WARPLOOM_INLINE void bias_activation(Row& row) {
   row.load();
-  row.produce([&](auto& at) {
-    at.write(kOut, dropped(row, at, activate_biased<kActivation>(row, at).value));
-  });
+  row.produce([&](auto& at) { at.write(kOut, dropped(row, at, activate_biased(row, at).value)); });
 }
 
-template <Activation kActivation, class Row>
+template <class Row>
 WARPLOOM_INLINE void bias_activation_gradient(Row& row) {
   row.load();
   row.produce([&](auto& at) {
     auto dx = dropped(row, at, at.read(kGrad));
-    if constexpr (kActivation != Activation::kNone) {
-      dx *= activate_biased<kActivation>(row, at).slope;
-    }
+    if (row.has(kX)) dx *= activate_biased(row, at).slope;
     if (row.has(kOutX)) at.write(kOutX, dx);
     if (row.has(kBiasGrad)) at.add_to(kBiasGrad, dx);
   });
 }
 
 /// kOut = activation(kX) kY
-template <Activation kActivation, class Row>
+template <class Row>
 WARPLOOM_INLINE void gate(Row& row) {
   row.load();
-  row.produce([&](auto& at) {
-    at.write(kOut, activate_with<kActivation, typename Row::Math>(at.read(kX)).value * at.read(kY));
-  });
+  row.produce([&](auto& at) { at.write(kOut, row.activate(at.read(kX)).value * at.read(kY)); });
 }
 
-template <Activation kActivation, class Row>
+template <class Row>
 WARPLOOM_INLINE void gate_gradient(Row& row) {
   row.load();
   row.produce([&](auto& at) {
-    const auto gate = activate_with<kActivation, typename Row::Math>(at.read(kX));
+    const auto gate = row.activate(at.read(kX));
     const auto y = at.read(kY), gradient = at.read(kGrad);
     at.write(kOutX, gradient * y * gate.slope);
     at.write(kOutY, gradient * gate.value);

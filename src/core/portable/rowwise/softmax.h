@@ -46,22 +46,23 @@ class Visibility {
   using Value = typename Row::Value;
 
   WARPLOOM_INLINE explicit Visibility(const Row& row)
-      : row_(row),
-        end_(row.variant().causal ? row.problem().queries.divide(row.number()).remainder + 1
-                                  : row.problem().width) {}
+      : causal_(row.variant().causal),
+        has_flags_(row.dtype(kY) == kBoolOperand),
+        end_(causal_ ? row.problem().queries.divide(row.number()).remainder + 1
+                     : row.problem().width) {}
 
   WARPLOOM_INLINE int end() const { return end_; }
-  WARPLOOM_INLINE bool has_flags() const { return row_.dtype(kY) == kBoolOperand; }
+  WARPLOOM_INLINE bool has_flags() const { return has_flags_; }
 
   template <class Place>
   WARPLOOM_INLINE Value filter(const Place& at, Value value, float hidden) const {
-    if (has_flags()) value = at.read(kY) != 0.F ? value : Value{} + hidden;
-    if (row_.variant().causal) value = at.column() < end_ ? value : Value{} + hidden;
+    if (has_flags_) value = at.read(kY) != 0.F ? value : Value{} + hidden;
+    if (causal_) value = at.column() < end_ ? value : Value{} + hidden;
     return value;
   }
 
  private:
-  const Row& row_;
+  bool causal_, has_flags_;
   int end_;
 };
 
@@ -146,19 +147,20 @@ WARPLOOM_INLINE void cross_entropy(Row& row) {
   const RowClass target(row.problem(), row.number());
   row.load();
   const float chosen = target.counts ? row.peek(kX, target.column) : 0;
+  const float anchor = chosen > kLowestFloat ? chosen : 0;  // Keeps a sum of large logits exact.
   Partition<Row> partition;
-  Value logits{};
+  Value offsets{};
   row.for_each_segment([&](auto& segment) {
     partition.absorb(
         segment, [](auto& at) { return at.inside(at.read(kX), -Row::infinity()); },
-        [&](auto& at, Value) { logits += at.read(kX); });
+        [&](auto& at, Value) { offsets += at.inside(at.read(kX) - anchor, 0.F); });
   });
   const float peak = row.max(partition.own_peak);
   const float total = row.sum(partition.own_total * partition.share(peak))[0];
   float gap = peak - chosen;
   if (row.variant().smoothed) {
-    const float mean = row.sum(logits)[0] * row.problem().inverse_width;
-    gap = (1 - loss.smoothing) * gap + loss.smoothing * (peak - mean);
+    const float mean_offset = row.sum(offsets)[0] * row.problem().inverse_width;
+    gap = (1 - loss.smoothing) * gap + loss.smoothing * (peak - anchor - mean_offset);
   }
   if (!row.leads()) return;
   const float uncounted = target.ignored ? 0 : Row::infinity() * 0;

@@ -6,17 +6,15 @@
 
 namespace warploom {
 
-/// For data that is read once: it takes no room in L1. Keeps its order among loads and stores.
+/// Keeps its order among loads and stores. Hints to bypass L1 or to evict early cost bandwidth.
 template <int kBytes>
-WARPLOOM_INLINE void load_once(u32* words, const void* from) {
+WARPLOOM_INLINE void load_global(u32* words, const void* from) {
   if constexpr (kBytes == 16) {
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(from));
   } else if constexpr (kBytes == 8) {
-    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1])
-                 : "l"(from));
+    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
   } else if constexpr (kBytes == 4) {
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
   } else if constexpr (kBytes == 2) {
@@ -58,6 +56,11 @@ WARPLOOM_INLINE void store_global(void* to, const u32* words) {
 
 WARPLOOM_INLINE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// From sm_90 on. The address and the size are multiples of 16.
+WARPLOOM_INLINE void prefetch_to_l2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 }  // namespace warploom

@@ -21,7 +21,7 @@ class Piece {
   }
 
   WARPLOOM_INLINE void load(int dtype, const char* from) {
-    in_moves(dtype, [&]<int kBytes>(int i) { load_once<kBytes>(words_ + 4 * i, from + 16 * i); });
+    in_moves(dtype, [&]<int kBytes>(int i) { load_global<kBytes>(words_ + 4 * i, from + 16 * i); });
   }
   WARPLOOM_INLINE void load_shared_row(int dtype, const char* from) {
     in_moves(dtype,

@@ -23,6 +23,9 @@ class DeviceRow {
   static WARPLOOM_INLINE float log(float x) { return fast_log(x); }
   static WARPLOOM_INLINE float inverse_root(float x) { return rsqrtf(x); }
   static WARPLOOM_INLINE float maximum(float x, float peak) { return fmaxf(x, peak); }
+  static WARPLOOM_INLINE Activated<Math> activate(float x) {
+    return activate_with<static_cast<Activation>(kActivation), Math>(x);
+  }
 
   static WARPLOOM_INLINE constexpr RowVariant variant() {
     return {static_cast<RowOp>(kOp),
@@ -212,8 +215,14 @@ class DeviceRow {
     for (int slot = 0; slot < kRowInputs; ++slot) {
       if (!has(slot)) continue;
       const i64 offset = problem().operands[slot].offset(kAxes, next, next.along[0]);
-      for_each_piece(problem().width,
-                     [&](int, int column) { prefetch_to_l2(address(slot, offset, column)); });
+      if (__CUDA_ARCH__ >= 900 && kLanes * bytes_of(dtype(slot)) >= 16) {
+        const int columns = lesser(problem().width - origin_, +kSegment);
+        if (leads())
+          prefetch_to_l2(address(slot, offset, origin_), columns * bytes_of(dtype(slot)));
+      } else {
+        for_each_piece(problem().width,
+                       [&](int, int column) { prefetch_to_l2(address(slot, offset, column)); });
+      }
     }
   }
 
