@@ -17,6 +17,8 @@ constexpr const char* kCallWords = R"(
   bias=same|f32|bool  bias_gradient  softcap  alibi  sinks  dropout
   product=linear|gate|gate_gradient|newton_schulz, in place of attention (backend=hopper forces it):
   rows=4096  columns=4096  depth=4096  activation=<number>  biased  transposed
+  rowwise=rms_norm|layer_norm|softmax|log_softmax|cross_entropy|bias_activation|gate|index_add,
+  in place of attention, with rows, columns, activation, dropout, causal, strided and deterministic
 )";
 
 /// Words of the form `name` or `name=value`.
@@ -37,6 +39,9 @@ cuda::Gpu imaginary_gpu(int architecture);
 
 /// Plans the call on `queue`, if it is a `product=`.
 void rehearse_product(const Words& call, DType dtype, cuda::Queue& queue);
+
+/// Plans both passes on `queue`, if the call is a `rowwise=`.
+void rehearse_rowwise(const Words& call, DType dtype, cuda::Queue& queue);
 
 /// What the call would launch, forward and then backward.
 cuda::Rehearsal rehearse(const Words& words);

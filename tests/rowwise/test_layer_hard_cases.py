@@ -234,6 +234,14 @@ def test_a_graph_replays_on_its_stream_with_a_new_mask():
     assert 0.3 < (first != out).float().mean() < 0.45
 
 
+def test_a_mean_over_no_tokens_has_zero_gradients():
+    layer = layers.linear_cross_entropy((6, 8), F32)
+    layer.inputs[-1].fill_(-100)
+    loss, *gradients = layers.differentiate(layer.ours, layer.inputs, [torch.tensor(1.0)])
+    assert loss.isnan()
+    assert not any(gradient.any() for gradient in gradients)
+
+
 def test_float16_loss_gradients_survive_until_they_are_scaled():
     """The mean's share of each token is below float16's range, until a loss scale lifts it."""
     layer = layers.linear_cross_entropy((4096, 8), F16, classes=512)

@@ -166,12 +166,16 @@ def _save_gate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.activation = inputs[2]
 
 
+def _gate_gradient(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    return (*_GATE_BACKWARD(grad, *ctx.saved_tensors, ctx.activation), None)
+
+
 _GATE = Operator(
     "gate(Tensor x, Tensor y, int activation) -> Tensor",
     kernel=lambda x, y, code: gate_forward(x, y, NAMES[code], _allocate_gated(x, y)),
     fake=_allocate_gated,
     save=_save_gate,
-    gradient=lambda ctx, grad: (*_GATE_BACKWARD(grad, *ctx.saved_tensors, ctx.activation), None),
+    gradient=_gate_gradient,
 )
 _GATE_BACKWARD = Operator(
     "gate_backward(Tensor grad, Tensor x, Tensor y, int activation) -> (Tensor, Tensor)",
