@@ -14,6 +14,13 @@
 namespace warploom::cuda {
 namespace {
 
+/// The oldest that is known to compile every kernel. 12.0 and 12.1 do not.
+constexpr std::pair kOldestVersion{12, 6};
+constexpr const char* kHowToInstall =
+    "Install it with `pip install nvidia-cuda-nvrtc` (CUDA 13) or `pip install "
+    "nvidia-cuda-nvrtc-cu12`, or with the CUDA toolkit, or set WARPLOOM_NVRTC to the path of "
+    "libnvrtc.so.";
+
 std::mutex preferred_lock;
 std::vector<std::string> preferred_folders;
 
@@ -44,11 +51,8 @@ SharedLibrary open_first(const std::vector<std::string>& libraries) {
     if (SharedLibrary library(name); library) return library;
     tried += concat(tried.empty() ? "" : ", ", name);
   }
-  fail<CudaError>(
-      "GPU kernels are compiled by NVRTC, which was not found. Install it with `pip install "
-      "nvidia-cuda-nvrtc` (CUDA 13) or `pip install nvidia-cuda-nvrtc-cu12`, or with the CUDA "
-      "toolkit, or set WARPLOOM_NVRTC to the path of libnvrtc.so. Tried: ",
-      tried);
+  fail<CudaError>("GPU kernels are compiled by NVRTC, which was not found. ", kHowToInstall,
+                  " Tried: ", tried);
 }
 
 template <class Range, class Text>
@@ -85,7 +89,10 @@ Nvrtc::Nvrtc(const std::vector<std::string>& libraries) {
   version_ = concat(major, '.', minor);
   Dl_info origin{};
   if (dladdr(reinterpret_cast<void*>(read_version), &origin) != 0) path_ = origin.dli_fname;
-  if (major < 12) fail<CudaError>(path_, " is NVRTC ", version_, ": warploom needs 12 or newer");
+  if (std::pair(major, minor) < kOldestVersion) {
+    fail<CudaError>(path_, " is NVRTC ", version_, ", but warploom needs ", kOldestVersion.first,
+                    '.', kOldestVersion.second, " or newer. ", kHowToInstall);
+  }
   count_architectures(&count);
   architectures_.resize(count);
   list_architectures(architectures_.data());
