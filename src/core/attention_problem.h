@@ -10,8 +10,7 @@ inline std::int64_t elements_in_row(const TensorView& cache) {
   return cache.shape[3] * (cache.dtype == DType::kUInt8 ? 2 : 1);
 }
 
-/// A checked attention call, lowered for the back ends. Any tensor may be empty, or strided at
-/// will.
+/// A checked attention call, lowered for the back ends. Any tensor may be empty or strided.
 struct AttentionProblem {
   TensorView q{}, k{}, v{};
   TensorView bias{};  ///< As given; `parts.bias` has its broadcast strides.

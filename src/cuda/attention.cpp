@@ -32,6 +32,7 @@ void require_support(const Queue& queue, const AttentionProblem& problem, int ma
           ", not sm_", hopper::kArchitecture);
 }
 
+/// Also tells `explain` of the choice, so even a call that launches nothing makes one.
 bool choose_hopper(const Queue& queue, bool served) {
   const bool chosen = served && queue.gpu().architecture == hopper::kArchitecture &&
                       queue.context().settings.gpu_backend != GpuBackend::kMma;
@@ -71,8 +72,7 @@ void clear_gradients(Queue& queue, const AttentionGradients& gradients) {
   }
 }
 
-/// Sequences with up to `decoded_queries` queries go to a decoding kernel, and the rest to a tiled
-/// one.
+/// Sequences of up to `decoded_queries` queries go to a decoding kernel, the rest to a tiled one.
 void run_forward(Queue& queue, AttentionProblem problem, const AttentionResult& result,
                  int decoded_queries) {
   if (decoded_queries != 0) {

@@ -19,7 +19,7 @@ constexpr int kLongCache = 256;
 const char* refusal(const AttentionProblem& problem) {
   if (problem.q.dtype == DType::kFloat32) return "float32 queries";
   if (problem.parts.seed != nullptr) return "dropout";
-  if (problem.parts.pattern.offsets != nullptr) return "a pattern";
+  if (is_patterned(problem)) return "a pattern";
   if (!problem.quantized()) return nullptr;
   const CacheFormat format(problem);
   const int key_size = problem.head_size();

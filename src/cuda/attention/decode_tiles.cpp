@@ -154,8 +154,8 @@ Tiles mma_tiles(const Queue& queue, const AttentionProblem& problem, int rows) {
 }
 
 Tiles latent_tiles(const AttentionProblem& problem) {
-  constexpr int kRows = 64, kPanelBytes = 8 << 10, kHandoverBytes = 10 << 10,
-                kBarrierBytes = 1 << 10;
+  constexpr int kRows = 64;
+  constexpr int kPanelBytes = 8 << 10, kHandoverBytes = 10 << 10, kBarrierBytes = 1 << 10;
   const int tile_bytes = ceil_div(problem.head_size(), 64) * kPanelBytes;
   return {.rows = kRows,
           .value_columns = problem.value_size(),
@@ -167,8 +167,7 @@ Tiles latent_tiles(const AttentionProblem& problem) {
 Partition partition_for(const Gpu& gpu, const AttentionProblem& problem, const Tiles& tiles,
                         int most_queries) {
   constexpr int kMaxRowTiles = 8, kOverheadUnits = 3;
-  // Memory stays saturated with this share of the blocks, and a merge costs more than the rest
-  // gain.
+  // This share of the blocks saturates memory: the rest would gain less than a merge costs.
   constexpr double kEnoughBlocks = 0.85;
   const AttentionParts& parts = problem.parts;
   const int slices = ceil_div(problem.value_size(), tiles.value_columns);

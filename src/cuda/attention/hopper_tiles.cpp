@@ -22,10 +22,6 @@ int widest_head(const AttentionProblem& problem) {
   return std::max(problem.head_size(), problem.value_size());
 }
 
-bool is_patterned(const AttentionProblem& problem) {
-  return problem.parts.pattern.offsets != nullptr;
-}
-
 /// Whether scores or weights pass through more than a mask and an exponential, which takes
 /// registers.
 bool has_busy_scores(const AttentionProblem& problem) {

@@ -18,6 +18,10 @@ inline bool is_paged(const AttentionProblem& problem) {
   return problem.parts.pages.entries != nullptr;
 }
 
+inline bool is_patterned(const AttentionProblem& problem) {
+  return problem.parts.pattern.offsets != nullptr;
+}
+
 /// Whether the kernels' scores are bare products: kPlainScores in variant.cuh.
 inline bool has_plain_scores(const AttentionParts& parts) {
   return parts.scale > 0 && parts.bias.data == nullptr && parts.alibi == nullptr &&
@@ -41,7 +45,7 @@ inline Kernel attention_kernel(const char* file, const char* entry,
   return attention_pass(file, entry, problem)
       .with({{"kPaged", is_paged(problem)},
              {"kChunked", parts.band.chunk != 0},
-             {"kPatterned", parts.pattern.offsets != nullptr},
+             {"kPatterned", is_patterned(problem)},
              {"kBias", parts.bias.data != nullptr},
              {"kBiasDType", static_cast<int>(problem.bias ? problem.bias.dtype : problem.q.dtype)},
              {"kAlibi", parts.alibi != nullptr},

@@ -20,7 +20,7 @@ using enum Residence;
 class Chooser {
  public:
   Chooser(const Queue& queue, const AttentionProblem& problem, Role role)
-      : role_(role), gpu_(queue.gpu()), patterned_(problem.parts.pattern.offsets != nullptr) {
+      : role_(role), gpu_(queue.gpu()), patterned_(is_patterned(problem)) {
     const int float_pieces = queue.context().allow_tf32 ? 2 : 3;
     sizes_ = {problem.head_size(), problem.value_size(),
               problem.q.dtype == DType::kFloat32 ? float_pieces : 1};

@@ -26,9 +26,9 @@ int as_count(std::int64_t count) {
   return static_cast<int>(count);
 }
 
-bool has_uneven_walks(const AttentionParts& parts, const ScheduleRequest& request) {
-  return parts.pattern.offsets != nullptr ||
-         !walk_lengths(parts, request.side, request.tile_rows, request.tile_rows).even();
+bool has_uneven_walks(const AttentionProblem& problem, const ScheduleRequest& request) {
+  return is_patterned(problem) ||
+         !walk_lengths(problem.parts, request.side, request.tile_rows, request.tile_rows).even();
 }
 
 /// How many lanes can deal their tiles together before what they walk overflows the L2 cache.
@@ -54,7 +54,7 @@ void number_tiles(Queue& queue, const AttentionProblem& problem, const ScheduleR
     schedule.granules_per_sequence = ceil_div(parts.queries.rows, request.granule_rows);
   }
   const int lanes = schedule.tickets / schedule.tiles;
-  const bool uneven = has_uneven_walks(parts, request);
+  const bool uneven = has_uneven_walks(problem, request);
   const int section =
       std::min(lanes, uneven ? lanes_in_cache(queue.gpu(), problem, request) : request.splits);
   schedule.section_lanes = Divisor(section);

@@ -12,8 +12,8 @@ struct ScheduleRequest {
   int tile_rows;
   int splits = 1;        ///< Works for each tile and head.
   int granule_rows = 0;  ///< Of the backward's buffers; 0 in the forward pass.
-  int persistent_blocks =
-      0;                  ///< With 0, every ticket has a block, which exits if it is not listed.
+  /// With 0, every ticket has a block, which exits if it is not listed.
+  int persistent_blocks = 0;
   bool in_order = false;  ///< Lists tiles by sequence, and so numbers them alike in every run.
 };
 

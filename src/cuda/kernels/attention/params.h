@@ -56,8 +56,8 @@ struct TileListParams {
 };
 
 /// What the backward kernels know of each query row:
-///   weight = exp2((score - origin) * unit - shift),  score gradient = weight * (its gradient -
-///   delta).
+///   weight = exp2((score - origin) * unit - shift)
+///   the score's gradient = weight * (the weight's gradient - delta)
 /// The origin is zero but for rows whose scores are too large for `shift` to hold exactly.
 enum Statistic { kOrigin, kShift, kDelta, kStatistics };
 

@@ -1,5 +1,5 @@
-// Joins the pieces of the passes that decoding cut. There is a block for each decoding
-// block, and the teams that shared a pass share its merge too. The order of the sums is fixed.
+// Joins the pieces of the passes that decoding cut. There is a block for each decoding block, and
+// the teams that shared a pass share its merge too. The order of the sums is fixed.
 
 #include "cuda/kernels/attention/decode/run.cuh"
 #include "cuda/kernels/ptx/launch.cuh"

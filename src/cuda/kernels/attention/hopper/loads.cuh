@@ -104,7 +104,7 @@ struct PageBoxLoad {
   Coordinates<kRagged ? 5 : 4> at;
 };
 
-/// Any other pages. Its copies take issue slots from the softmax, and a sixth of the speed.
+/// Any other pages. It is slower, since its copies take issue slots from the softmax.
 struct GatherLoad {
   static constexpr int kWriters = kGatherWriters;
 

@@ -166,8 +166,8 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
     prefetch(params.q.map);
     if (!kGathers) prefetch(params.k.map), prefetch(params.v.map);
     QueryRing::init(1, kConsumerWarps), OutGradRing::init(1, kConsumerWarps);
-    KeyRing::init(KeyLoad::kWriters, kConsumerWarps),
-        ValueRing::init(KeyLoad::kWriters, kConsumerWarps);
+    KeyRing::init(KeyLoad::kWriters, kConsumerWarps);
+    ValueRing::init(KeyLoad::kWriters, kConsumerWarps);
     BiasRing::init(1, kConsumerWarps);
     KernelConsumer::init_rings();
     publish_barriers();
