@@ -28,6 +28,15 @@ int tensor_map_dtype(DType dtype) {
   }
 }
 
+/// Older drivers cannot capture an overlapping launch in a graph.
+bool can_overlap_launches(const Gpu& gpu) {
+  static const bool recent_driver = [] {
+    int version = 0;
+    return driver().version(&version) == 0 && version >= 12030;
+  }();
+  return gpu.architecture >= 90 && recent_driver;
+}
+
 }  // namespace
 
 Queue::Queue(int device, const Context& context) : context_(context), device_(device) {
@@ -111,7 +120,7 @@ void Queue::launch_untyped(const Kernel& kernel, const Launch& launch, const voi
       .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
       .stream = context_.stream,
       .attributes = &overlap,
-      .attribute_count = launch.overlaps_previous && gpu_.architecture >= 90 ? 1U : 0U,
+      .attribute_count = launch.overlaps_previous && can_overlap_launches(gpu_) ? 1U : 0U,
   };
   driver().check(driver().launch(&config, function, &params, nullptr), "launch", kernel.entry());
 }
