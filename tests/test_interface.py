@@ -151,3 +151,59 @@ def test_info_names_the_back_ends_and_the_compiler(capsys):
     assert cli.main(["info"]) == 0
     printed = capsys.readouterr().out
     assert ", ".join(wl.backends("cpu")) in printed and "NVRTC" in printed
+
+
+ROPE, LSE = wl.Rope(), torch.zeros(2, 2, 6)
+WHOLE, LISTED = wl.Sequences(), wl.Sequences(block_table=[[0], [1]])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: wl.Mask(left=1.5), "Mask: left is a float, but needs to be an integer"),
+        (lambda: wl.Mask.window(4 / 2), "size is a float"),
+        (lambda: wl.Mask(pattern=X > 0), "pattern is a Tensor, .* warploom.Pattern"),
+        (lambda: wl.attention(X, X, X, scale="1"), "scale is a str, but needs to be a number"),
+        (lambda: wl.attention(X, X, X, softcap=torch.ones(())), "softcap is a Tensor"),
+        (lambda: wl.attention(X, X, X, dropout="0.1"), "dropout is a str"),
+        (lambda: wl.attention(X, X, X, bias=X, sequences=LISTED), "block_table is a list"),
+        (lambda: wl.Pattern.from_mask((X > 0).numpy()), "mask is a ndarray"),
+        (lambda: wl.Pattern.from_layout(X[0], 2.0), "block_size is a float"),
+        (lambda: wl.patterns.local((4, 4), distance=2), "one of sizes is a tuple"),
+        (lambda: wl.patterns.axial(4.5), "one of sizes is a float"),
+        (lambda: wl.patterns.dilated(4, step=1.5), "step is a float"),
+        (lambda: wl.merge_attention([(X, LSE)], [LSE]), "a part's out is a tuple"),
+        (lambda: wl.tree_attention(X, X, X, X, X, tree=[-1, 0]), "tree is a list"),
+        (lambda: wl.QuantizedKV(X.char(), None), "scales is a NoneType"),
+        (lambda: wl.QuantizedKV.quantize(X, "int8", 2.0), "group_size is a float"),
+        (lambda: wl.Rope(size=8 * 0.5), "Rope: size is a float"),
+        (lambda: wl.Rope(theta=None), "theta is a NoneType"),
+        (lambda: wl.apply_rope(X, ROPE, positions=range(6)), "positions is a range"),
+        (lambda: wl.append_to_cache(X, X, X, (X,), (X,), sequences=WHOLE), "k_cache is a tuple"),
+        (lambda: wl.append_to_cache(X, X, X, X, X, sequences=LISTED), "append_to_cache: block"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()
+
+
+def test_a_learned_scale_is_refused_rather_than_left_untrained():
+    scale = torch.tensor(0.5, requires_grad=True)
+    with pytest.raises(ValueError, match="scale has no gradient"):
+        wl.attention(X, X, X, scale=scale)
+    with torch.no_grad():
+        assert torch.equal(wl.attention(X, X, X, scale=scale), wl.attention(X, X, X, scale=0.5))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda meta: wl.attention(X, meta, X),
+        lambda meta: wl.attention(X, X, X, bias=torch.nn.Parameter(meta[0, :, 0, :6])),
+        lambda meta: wl.append_to_cache(X, X, X, meta, X.clone(), sequences=WHOLE),
+    ],
+)
+def test_a_meta_argument_among_real_ones_is_refused(call):
+    with pytest.raises(ValueError, match=r"on \['cpu', 'meta'\], but need one device"):
+        call(X.to("meta"))

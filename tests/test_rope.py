@@ -276,3 +276,29 @@ def test_bad_input_is_named_and_writes_nothing(changes, message, path):
     with on(path), pytest.raises(ValueError, match=message):
         wl.append_to_cache(**arguments | {"sequences": wl.Sequences(key_lengths=LENGTHS)} | changes)
     assert not cache.any()
+
+
+def every_other(x, axis):
+    return x.repeat_interleave(2, axis).unflatten(axis, (-1, 2)).select(axis + 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda codes, scales: {"codes": every_other(codes, 3)}, "v_cache.codes .* contiguous"),
+        (lambda codes, scales: {"scales": every_other(scales, 3)}, "v_cache.scales .* contiguous"),
+        (lambda codes, scales: {"codes": codes[:1].expand_as(codes)}, "codes .* may not overlap"),
+        (lambda codes, scales: {"scales": scales[:1]}, "scales .* may not overlap"),
+        (lambda codes, scales: {"out": X[:1].clone().expand_as(X)}, "out .* may not overlap"),
+        (lambda codes, scales: {"out": X.clone().requires_grad_()}, "requires a gradient"),
+    ],
+)
+def test_a_refused_quantised_append_writes_nothing(spoil, message):
+    codes = torch.zeros(2, 2, 4, 2, 8, dtype=torch.int8)
+    scales = torch.zeros(2, 2, 4, 2, 2, 2, dtype=torch.float16)
+    given = {"codes": codes[1], "scales": scales[1], "out": None} | spoil(codes[1], scales[1])
+    caches = wl.QuantizedKV(codes[0], scales[0]), wl.QuantizedKV(given["codes"], given["scales"])
+    sequences = wl.Sequences(key_lengths=LENGTHS)
+    with pytest.raises(ValueError, match=message):
+        wl.append_to_cache(X, X, X, *caches, sequences=sequences, out=given["out"])
+    assert not any(cache.codes.any() or cache.scales.any() for cache in caches)

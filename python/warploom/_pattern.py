@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom import _native
+from warploom._types import require_integer, require_tensor
 
 _PICKLE_VERSION = 1
 
@@ -31,6 +32,7 @@ class Pattern:
 
         The pattern lies on the mask's device, but is compiled on the CPU.
         """
+        require_tensor("Pattern.from_mask", "mask", mask)
         if mask.dtype != torch.bool:
             raise ValueError(f"Pattern.from_mask: mask is {mask.dtype}, but needs bool")
         return _compile("pattern_from_mask", mask)
@@ -38,6 +40,8 @@ class Pattern:
     @staticmethod
     def from_layout(layout: Tensor, block_size: int) -> "Pattern":
         """Like `from_mask`, but each nonzero entry is `block_size` queries by `block_size` keys."""
+        require_tensor("Pattern.from_layout", "layout", layout)
+        require_integer("Pattern.from_layout", "block_size", block_size)
         return _compile("pattern_from_layout", layout.bool(), block_size)
 
     def to(self, device: torch.device | str | int) -> "Pattern":

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from warploom._types import require_integer
+
 __all__ = [
     "alibi",
     "axial",
@@ -28,14 +30,17 @@ __all__ = [
 ]
 
 
-def _require_positive(function: str, **values: float) -> None:
+def _require_at_least(low: int, function: str, **values: int) -> None:
     for name, value in values.items():
-        if not value > 0:
-            raise ValueError(f"{function}: {name} is {value}, but needs to be above 0")
+        require_integer(function, name, value)
+        if value < low:
+            raise ValueError(f"{function}: {name} is {value}, but needs to be at least {low}")
 
 
 def _coordinates(function: str, sizes: Sequence[int]) -> Tensor:
     """int64 [tokens, axes]."""
+    for size in sizes:
+        require_integer(function, "one of sizes", size)
     if not sizes or min(sizes) < 1:
         raise ValueError(f"{function}: sizes are {tuple(sizes)}, but need to be positive sides")
     return torch.cartesian_prod(*map(torch.arange, sizes)).view(-1, len(sizes))
@@ -50,6 +55,8 @@ def _same_group(function: str, sizes: Sequence[int], group: Callable[[Tensor], T
 def distances(*sizes: int, p: float = 2.0, weights: Sequence[float] | None = None) -> Tensor:
     """float32 p-norms between cells, after each axis is stretched by its weight."""
     cells = _coordinates("distances", sizes).float()
+    if not p >= 0:
+        raise ValueError(f"distances: p is {p}, but needs to be at least 0")
     if weights is not None:
         if len(weights) != len(sizes):
             raise ValueError(f"distances: got {len(weights)} weights for {len(sizes)} axes")
@@ -65,7 +72,8 @@ def local(*sizes: int, distance: float, p: float = 2.0) -> Tensor:
 
 def gaussian(*sizes: int, sigma: float = 1.0) -> Tensor:
     """float32 weights exp(-distance^2 / (2 sigma^2)), for `sample`."""
-    _require_positive("gaussian", sigma=sigma)
+    if not sigma > 0:
+        raise ValueError(f"gaussian: sigma is {sigma}, but needs to be above 0")
     return distances(*sizes).square_().mul_(-0.5 / sigma**2).exp_()
 
 
@@ -76,19 +84,20 @@ def axial(*sizes: int) -> Tensor:
 
 def dilated(*sizes: int, step: int) -> Tensor:
     """Each cell sees those a multiple of `step` away along every axis."""
-    _require_positive("dilated", step=step)
+    _require_at_least(1, "dilated", step=step)
     return _same_group("dilated", sizes, lambda cells: cells % step)
 
 
 def swin(*sizes: int, window: int, shift: int = 0) -> Tensor:
     """Each cell sees its own window. Windows start at `shift` on every axis, and do not wrap."""
-    _require_positive("swin", window=window)
+    _require_at_least(1, "swin", window=window)
     return _same_group("swin", sizes, lambda cells: (cells - shift) // window)
 
 
 def alibi(heads: int, queries: int, keys: int, *, threshold: float) -> Tensor:
     """[heads, queries, keys]: True where ALiBi's penalty, slope * |i - j|, is below `threshold`."""
-    _require_positive("alibi", heads=heads)
+    _require_at_least(1, "alibi", heads=heads)
+    _require_at_least(0, "alibi", queries=queries, keys=keys)
     # The slopes of Press and others (2022). Heads past a power of two fall between the others.
     whole = 2 ** math.floor(math.log2(heads))
     steps = torch.cat([torch.arange(whole) + 1.0, torch.arange(heads - whole) + 0.5])
@@ -109,6 +118,7 @@ def global_tokens(is_global: Tensor) -> Tensor:
 
 def random(tokens: int, *, sparsity: float) -> Tensor:
     """Hides each pair with probability `sparsity`."""
+    _require_at_least(0, "random", tokens=tokens)
     if not 0 <= sparsity <= 1:
         raise ValueError(f"random: sparsity is {sparsity}, but needs to be from 0 to 1")
     return torch.rand(tokens, tokens) >= sparsity
@@ -131,7 +141,7 @@ def sample(weights: Tensor, count: int) -> Tensor:
 
 def _blocks(function: str, x: Tensor, block_size: int) -> Tensor:
     """A view [..., block rows, block columns, block_size, block_size]."""
-    _require_positive(function, block_size=block_size)
+    _require_at_least(1, function, block_size=block_size)
     if x.ndim < 2 or x.shape[-2] % block_size or x.shape[-1] % block_size:
         raise ValueError(
             f"{function}: got shape {list(x.shape)}, but needs two last sizes that are "
@@ -149,7 +159,9 @@ def pattern_to_layout(mask: Tensor, block_size: int) -> Tensor:
 
 def layout_to_pattern(layout: Tensor, block_size: int) -> Tensor:
     """Repeats each entry of the last two axes over its block."""
-    _require_positive("layout_to_pattern", block_size=block_size)
+    _require_at_least(1, "layout_to_pattern", block_size=block_size)
+    if layout.ndim < 2:
+        raise ValueError(f"layout_to_pattern: got shape {list(layout.shape)}, but needs two axes")
     return layout.repeat_interleave(block_size, -2).repeat_interleave(block_size, -1)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warploom import _native
+from warploom._types import require_tensor
 from warploom.ops import fallback
 from warploom.ops.operator import Operator, is_direct, records_gradient
 
@@ -108,6 +109,9 @@ def _check(outs: list[Tensor], lses: list[Tensor]) -> None:
             f"merge_attention: got {len(outs)} outs and {len(lses)} lses, "
             "but needs one of each for at least one part"
         )
+    for name, parts in (("a part's out", outs), ("a part's lse", lses)):
+        for part in parts:
+            require_tensor("merge_attention", name, part)
     shape, device = outs[0].shape, outs[0].device
     for out, lse in zip(outs, lses, strict=True):
         if out.ndim != 4 or out.shape != shape or lse.shape != (shape[0], shape[2], shape[1]):

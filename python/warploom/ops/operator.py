@@ -57,6 +57,18 @@ def _save_nothing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     pass
 
 
+def _refusing_real_tensors(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta argument sends a call to `fake`, whose real results nobody would have written."""
+
+    def checked(*arguments: Any) -> Any:
+        devices = {x.device.type for x in arguments if type(x) in (Tensor, torch.nn.Parameter)}
+        if "meta" in devices and len(devices) > 1:
+            raise ValueError(f"{name}: arguments are on {sorted(devices)}, but need one device")
+        return fake(*arguments)
+
+    return checked
+
+
 class Operator:
     """`torch.ops.warploom.<name>`, from its schema.
 
@@ -77,7 +89,7 @@ class Operator:
         self.op = op = getattr(torch.ops.warploom, name).default
         self.kernel = kernel
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(op, fake, lib=_LIBRARY)
+        torch.library.register_fake(op, _refusing_real_tensors(name, fake), lib=_LIBRARY)
         torch.library.register_autograd(op, gradient, setup_context=save, lib=_LIBRARY)
 
         def run_and_save(ctx: Any, *arguments: Any) -> Any:
@@ -123,7 +135,8 @@ class InPlaceOperator:
 
         self._name, self._run = name, run
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.op, lambda *arguments: None, lib=_LIBRARY)
+        fake = _refusing_real_tensors(name, lambda *arguments: None)
+        torch.library.register_fake(self.op, fake, lib=_LIBRARY)
 
     def __call__(self, *arguments: Any) -> None:
         if torch.is_grad_enabled() and any(

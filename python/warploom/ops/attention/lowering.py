@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from warploom._types import require_number, require_tensor, wrong_type
 from warploom.ops.attention import kernels
 from warploom.ops.attention.call import TABLES, Call
 from warploom.ops.attention.parts import Mask, Sequences
@@ -16,18 +17,9 @@ _NO_MASK = (None, None, None, False)
 _NO_PATTERN = (None, None, None, 0, 0)
 
 
-def _wrong_type(name: str, value: object, needed: str) -> TypeError:
-    return TypeError(f"attention: {name} is a {type(value).__name__}, but needs to be {needed}")
-
-
-def _require_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise _wrong_type(name, value, "a tensor")
-
-
 def _require_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, operand in (("q", q), ("k", k), ("v", v)):
-        _require_tensor(name, operand)
+        require_tensor("attention", name, operand)
         if operand.ndim != 4:
             raise ValueError(
                 f"attention: {name} has shape {list(operand.shape)}, but needs 4 axes: "
@@ -80,7 +72,7 @@ class _Unexpand(torch.autograd.Function):
 
 
 def _lower_bias(bias: Tensor, q: Tensor, keys: int) -> Tensor:
-    _require_tensor("bias", bias)
+    require_tensor("attention", "bias", bias)
     if bias.ndim < 4:
         bias = bias[(None,) * (4 - bias.ndim)]
     # A shape that does not fit stays as it is, for C++ to name.
@@ -99,14 +91,14 @@ def _lower_bias(bias: Tensor, q: Tensor, keys: int) -> Tensor:
 
 
 def _lower_per_head(name: str, values: Tensor, q: Tensor) -> Tensor:
-    _require_tensor(name, values)
+    require_tensor("attention", name, values)
     dtype = torch.promote_types(q.dtype, torch.float32) if values.is_floating_point() else None
     return values.to(q.device, dtype).contiguous()
 
 
 def _lower_mask(mask: Mask, q: Tensor) -> tuple[Any, ...]:
     if not isinstance(mask, Mask):
-        raise _wrong_type("mask", mask, "a warploom.Mask (a tensor goes in `bias`)")
+        raise wrong_type("attention", "mask", mask, "a warploom.Mask (a tensor goes in `bias`)")
     band = (mask.left, mask.right, mask.chunk, mask.align == "top_left")
     if mask.pattern is None:
         return band + _NO_PATTERN
@@ -114,10 +106,26 @@ def _lower_mask(mask: Mask, q: Tensor) -> tuple[Any, ...]:
     return (*band, pattern.offsets, pattern.blocks, pattern.bits, pattern.queries, pattern.keys)
 
 
-def lower_table(name: str, table: Tensor | None) -> Tensor | None:
+def _lower_scale(scale: float | Tensor) -> float:
+    if not isinstance(scale, Tensor):
+        require_number("attention", "scale", scale)
+        return scale
+    if scale.requires_grad and torch.is_grad_enabled():
+        raise ValueError("attention: scale has no gradient: detach it, or multiply q by it")
+    return float(scale.detach())
+
+
+def lower_tables(op: str, sequences: Sequences) -> list[Tensor | None]:
+    """In the order of `TABLES`."""
+    if not isinstance(sequences, Sequences):
+        raise wrong_type(op, "sequences", sequences, "a warploom.Sequences")
+    return [_lower_table(op, name, getattr(sequences, name)) for name in TABLES]
+
+
+def _lower_table(op: str, name: str, table: Tensor | None) -> Tensor | None:
     if table is None:
         return None
-    _require_tensor(name, table)
+    require_tensor(op, name, table)
     if table.dtype == torch.int64:
         # Saturates, so that an impossible entry does not wrap round to a possible one.
         table = table.clamp(-(2**31), 2**31 - 1).int()
@@ -131,11 +139,8 @@ def moved_table(table: _Table, device: torch.device) -> _Table:
     return table.clone().to(device, non_blocking=table.is_cpu)
 
 
-def _with_tables(call: Call, sequences: Sequences) -> Call:
-    if not isinstance(sequences, Sequences):
-        raise _wrong_type("sequences", sequences, "a warploom.Sequences")
+def _with_tables(call: Call, tables: list[Tensor | None]) -> Call:
     problem = call[: -len(TABLES)]
-    tables = [lower_table(name, getattr(sequences, name)) for name in TABLES]
     call = Call(*problem, *tables)  # type: ignore[arg-type]
     device = call.q.device
     if all(table is None or table.device == device for table in tables):
@@ -178,8 +183,9 @@ def lower(
     """Applies autocast, and draws a seed for dropout unless one is given."""
     (k, k_scales), (v, v_scales) = _codes_and_scales(k), _codes_and_scales(v)
     _require_operands(q, k, v)
+    tables = None if sequences is None else lower_tables("attention", sequences)
     if bias is not None:
-        table = getattr(sequences, "block_table", None)
+        table = None if sequences is None else sequences.block_table
         bias = _lower_bias(bias, q, k.shape[1] * (1 if table is None else table.shape[-1]))
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
@@ -192,10 +198,13 @@ def lower(
             raise ValueError("attention: alibi has no gradient: detach it, or pass it as a bias")
     if k_scales is not None:
         _refuse_gradients(q, bias, sinks, k_scales, v_scales)
+    if softcap is not None:
+        require_number("attention", "softcap", softcap)
+    require_number("attention", "dropout", dropout)
     if dropout > 0 and seed is None:
         seed = draw_seed(q.device)
     masking = _NO_MASK if mask is None else _lower_mask(mask, q)
-    scoring = (bias, sinks, alibi, float(scale) if isinstance(scale, Tensor) else scale, softcap)
+    scoring = (bias, sinks, alibi, None if scale is None else _lower_scale(scale), softcap)
     modes = (dropout, seed, bool(deterministic), heads_first)
     call = Call(q, k, v, *scoring, *modes, k_scales, v_scales, *masking)
-    return call if sequences is None else _with_tables(call, sequences)
+    return call if tables is None else _with_tables(call, tables)

@@ -1,12 +1,12 @@
 """The arguments of `attention` that describe masks and sequences."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from warploom._pattern import Pattern
+from warploom._pattern import Pattern
+from warploom._types import require_integer, wrong_type
 
 Alignment = Literal["bottom_right", "top_left"]
 
@@ -24,9 +24,14 @@ class Mask:
     right: int | None = None
     chunk: int | None = None
     align: Alignment = "bottom_right"
-    pattern: "Pattern | None" = None
+    pattern: Pattern | None = None
 
     def __post_init__(self) -> None:
+        for name, keys in (("left", self.left), ("right", self.right), ("chunk", self.chunk)):
+            if keys is not None:
+                require_integer("Mask", name, keys)
+        if not (self.pattern is None or isinstance(self.pattern, Pattern)):
+            raise wrong_type("Mask", "pattern", self.pattern, "compiled by warploom.Pattern")
         if self.align not in ("bottom_right", "top_left"):
             raise ValueError(
                 f"Mask: align is {self.align!r}, but needs to be 'bottom_right' or 'top_left'"
@@ -40,6 +45,7 @@ class Mask:
     @staticmethod
     def window(size: int, align: Alignment = "bottom_right") -> "Mask":
         """A query sees `size` keys: its own position and those just before it."""
+        require_integer("Mask.window", "size", size)
         if size < 1:
             raise ValueError(f"Mask.window: size is {size}, but needs to be at least 1")
         return Mask(left=size - 1, right=0, align=align)

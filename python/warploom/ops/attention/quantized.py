@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from warploom._types import require_integer, require_tensor
+
 Kind = Literal["fp8", "int8", "int4"]
 
 _DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.uint8}
@@ -48,6 +50,8 @@ class QuantizedKV:
 
     def __post_init__(self) -> None:
         codes, scales = self.codes, self.scales
+        require_tensor("QuantizedKV", "codes", codes)
+        require_tensor("QuantizedKV", "scales", scales)
         if codes.dtype not in _DTYPES.values() or scales.dtype != torch.float16:
             raise ValueError(
                 f"QuantizedKV: codes are {codes.dtype} and scales {scales.dtype}, but need to be "
@@ -74,6 +78,7 @@ class QuantizedKV:
         if kind not in _DTYPES:
             raise ValueError(f"QuantizedKV: kind is {kind!r}, but needs to be one of {[*_DTYPES]}")
         size = x.shape[-1] if group_size is None else group_size
+        require_integer("QuantizedKV", "group_size", size)
         if size < 1 or x.shape[-1] % size or (kind == "int4" and size % 2):
             raise ValueError(
                 f"QuantizedKV: a group has {size} elements, but that needs to divide the head "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom._types import require_tensor
 from warploom.ops.attention.api import attention
 from warploom.ops.attention.parts import Sequences
 from warploom.ops.attention.quantized import QuantizedKV
@@ -49,6 +50,7 @@ def tree_attention(
         tree: [queries, nodes] or [batch, queries, nodes]: bool, or a bias to add.
         sequences: Where each batch entry's keys lie in the cache.
     """
+    require_tensor("tree_attention", "tree", tree)
     if tree.ndim not in (2, 3) or tree.shape[-2:] != (*q.shape[1:2], *k.shape[1:2]):
         raise ValueError(
             f"tree_attention: tree has shape {list(tree.shape)}, but needs [queries, nodes] or "

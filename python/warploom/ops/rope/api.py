@@ -1,12 +1,13 @@
 """`warploom.apply_rope` and `warploom.append_to_cache`."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.call import TABLES
-from warploom.ops.attention.lowering import lower_table, moved_table
+from warploom._types import require_tensor, wrong_type
+from warploom.ops.attention.lowering import lower_tables, moved_table
 from warploom.ops.attention.parts import Sequences
 from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.rope import operators
@@ -15,9 +16,10 @@ from warploom.ops.rope.call import Rope, fields_of
 _NO_ROPE = fields_of(Rope(size=0))
 
 
-def _lower_positions(positions: Tensor | None, x: Tensor) -> Tensor | None:
+def _lower_positions(op: str, positions: Tensor | None, x: Tensor) -> Tensor | None:
     if positions is None:
         return None
+    require_tensor(op, "positions", positions)
     positions = moved_table(positions, x.device)
     # A shape that does not fit stays as it is, for C++ to name.
     fits = x.ndim == 4 and positions.shape in ((x.shape[1],), (1, x.shape[1]))
@@ -31,7 +33,9 @@ def apply_rope(x: Tensor, rope: Rope, *, positions: Tensor | None = None) -> Ten
         x: [batch, tokens, heads, head size], with any strides.
         positions: int32 or int64, [tokens] or [batch, tokens]. By default 0, 1, 2, ...
     """
-    out: Tensor = operators.rotate(x, _lower_positions(positions, x), *fields_of(rope), False)
+    require_tensor("apply_rope", "x", x)
+    positions = _lower_positions("apply_rope", positions, x)
+    out: Tensor = operators.rotate(x, positions, *fields_of(rope), False)
     return out
 
 
@@ -62,15 +66,19 @@ def append_to_cache(
         first_positions: Or is added to them: [sequences].
         out: Where the result goes. It may be q.
     """
-    if not isinstance(sequences, Sequences):
-        raise TypeError(
-            f"append_to_cache: sequences is a {type(sequences).__name__}, "
-            "but needs to be a warploom.Sequences"
-        )
+    op = "append_to_cache"
+    require_tensor(op, "q", q)
+    require_tensor(op, "k", k)
+    for name, tensor in (("v", v), ("first_positions", first_positions), ("out", out)):
+        if tensor is not None:
+            require_tensor(op, name, tensor)
+    for name, cache in (("k_cache", k_cache), ("v_cache", k_cache if v_cache is None else v_cache)):
+        if not isinstance(cache, (Tensor, QuantizedKV)):
+            raise wrong_type(op, name, cache, "one layer's tensor or QuantizedKV")
     device = q.device
-    tables = [moved_table(lower_table(name, getattr(sequences, name)), device) for name in TABLES]
+    tables = [moved_table(table, device) for table in lower_tables(op, sequences)]
     turning = (
-        _lower_positions(positions, q),
+        _lower_positions(op, positions, q),
         moved_table(first_positions, device),
         *(_NO_ROPE if rope is None else fields_of(rope)),
         False,
@@ -83,6 +91,29 @@ def append_to_cache(
     return out
 
 
+def _require_writable(name: str, x: Tensor, q: Tensor) -> None:
+    """C++ checks this too, but only when an earlier store has already happened."""
+    if x.device != q.device:
+        raise ValueError(f"append_to_cache: {name} is on {x.device}, but q on {q.device}")
+    if any(n > 1 and stride == 0 for n, stride in zip(x.shape, x.stride(), strict=True)):
+        raise ValueError(
+            f"append_to_cache: {name} has shape {list(x.shape)} and strides {list(x.stride())}, "
+            "but an output's elements may not overlap"
+        )
+
+
+def _as_halves(name: str, x: Tensor, q: Tensor) -> Tensor:
+    """Codes or scales as the kernel stores them. A copy would swallow the write."""
+    _require_writable(name, x, q)
+    try:
+        return x.view(*x.shape[:3], math.prod(x.shape[3:])).view(torch.float16)
+    except RuntimeError:
+        raise ValueError(
+            f"append_to_cache: {name} has shape {list(x.shape)} and strides {list(x.stride())}, "
+            "but needs contiguous rows of an even number of bytes, aligned to 2"
+        ) from None
+
+
 def _append_quantized(
     new: tuple[Any, ...], out: Tensor, caches: tuple[Any, Any], tables: list[Any], turning: Any
 ) -> None:
@@ -92,6 +123,9 @@ def _append_quantized(
         raise ValueError("append_to_cache: k_cache and v_cache need to be quantised alike")
     if (v is None) != (caches[1] is None) or (out.shape, out.dtype) != (q.shape, q.dtype):
         raise ValueError("append_to_cache: v and v_cache go together, and out needs to be like q")
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (v, out)):
+        raise ValueError("append_to_cache: v or out requires a gradient: use torch.no_grad()")
+    _require_writable("out", out, q)
 
     def rotated(x: Tensor) -> Tensor:
         result, no_heads = torch.empty_like(x), x.new_empty(*caches[0].shape[:2], 0, x.shape[-1])
@@ -99,22 +133,23 @@ def _append_quantized(
         return result
 
     def store(k: Tensor, k_cache: Tensor, v: Any = None, v_cache: Any = None) -> None:
-        bits: list[Any] = [
-            x if x is None else x.flatten(3).view(torch.float16) for x in (k, v, k_cache, v_cache)
-        ]
-        no_heads = bits[0][:, :, :0]
+        no_heads, bits = k[:, :, :0], (k, v, k_cache, v_cache)
         operators.append(no_heads, no_heads.clone(), *bits, *tables, None, None, *_NO_ROPE, False)
 
     q = rotated(q)
-    pairs = []
+    scales, codes = [], []
     for name, x, cache in zip("kv", (rotated(k), v), caches, strict=True):
-        if x is not None and x.shape[2:] != cache.shape[2:]:
+        if x is None:
+            continue
+        if x.shape[2:] != cache.shape[2:]:
             raise ValueError(
                 f"append_to_cache: {name} has shape {list(x.shape)}, but needs the heads and size "
                 f"of its cache, {list(cache.shape[2:])}"
             )
-        if x is not None:
-            pairs += [QuantizedKV.quantize(x, cache.kind, cache.group_size), cache]
-    store(*(side.scales for side in pairs))  # First, since it refuses scales that rows share.
-    store(*(side.codes for side in pairs))
+        rows = QuantizedKV.quantize(x, cache.kind, cache.group_size)
+        for label, side in ((name, rows), (f"{name}_cache", cache)):
+            scales.append(_as_halves(f"{label}.scales", side.scales, q))
+            codes.append(_as_halves(f"{label}.codes", side.codes, q))
+    store(*scales)
+    store(*codes)
     out.copy_(q)

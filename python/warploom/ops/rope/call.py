@@ -5,6 +5,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from warploom._types import require_integer, require_number
+
+_NUMBERS = (
+    "theta",
+    "linear_scale",
+    "factor",
+    "original_length",
+    "low_freq_factor",
+    "high_freq_factor",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
@@ -26,6 +37,12 @@ class Rope:
     original_length: float = 8192.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            require_integer("Rope", "size", self.size)
+        for name in _NUMBERS:
+            require_number("Rope", name, getattr(self, name))
 
 
 class RopeCall(NamedTuple):
