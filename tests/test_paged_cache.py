@@ -130,6 +130,16 @@ def test_bad_input_is_named_and_changes_nothing():
         (lambda: cache.extend({sequence: -1}), ValueError, "cannot grow by -1"),
         (lambda: cache.fork(sequence, 4), ValueError, "length is 4, but sequence 0 has 3"),
         (lambda: cache.truncate(sequence, -1), ValueError, "length is -1"),
+        (lambda: cache.extend({sequence: 1.5}), TypeError, "a count is a float"),
+        (lambda: cache.extend([sequence]), TypeError, "tokens is a list"),
+        (lambda: cache.truncate(sequence, 2.0), TypeError, "length is a float"),
+        (lambda: Mirrored(dtype=torch.float8_e4m3fn), ValueError, "pass `quantize`"),
+        (lambda: Mirrored(group_size=4), ValueError, "needs `quantize` too"),
+        (
+            lambda: Mirrored(latent=True, value_size=6, quantize="int8", group_size=4),
+            ValueError,
+            "divide the latent value size",
+        ),
         (lambda: cache.free(7), KeyError, "has been freed"),
         (
             lambda: wl.PagedCache(layers=1, pages=0, kv_heads=1, head_size=8),
@@ -140,3 +150,21 @@ def test_bad_input_is_named_and_changes_nothing():
         with pytest.raises(error, match=message):
             call()
         mirror.check()
+
+
+def test_a_length_given_as_a_tensor_is_read_once():
+    cache, accepted = Mirrored().cache, torch.tensor(2)
+    sequence = cache.add()
+    cache.extend({sequence: 7})
+    cache.truncate(sequence, accepted)
+    accepted.fill_(7)
+    assert cache.length(sequence) == 2
+
+
+def test_a_quantised_latent_cache_finds_its_own_groups():
+    sizes = {"layers": 1, "pages": 1, "kv_heads": 1, "head_size": 576, "value_size": 512}
+    cache = wl.PagedCache(**sizes, latent=True, quantize="int8")
+    sequences, x = cache.extend({cache.add(): 1}), torch.randn(1, 1, 1, 576)
+    wl.append_to_cache(x, x, None, cache.k[0], None, sequences=sequences)
+    out = wl.attention(x, cache.k[0], cache.v[0], sequences=sequences)
+    torch.testing.assert_close(out, wl.QuantizedKV.quantize(x, "int8", 64).dequantize()[..., :512])

@@ -1,6 +1,8 @@
 """A pool of pages for keys and values, and the books of who holds which."""
 
 import itertools
+import math
+import operator
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom._types import wrong_type
 from warploom.ops.attention.parts import Sequences
 from warploom.ops.attention.quantized import Kind, QuantizedKV
 
@@ -19,6 +22,24 @@ class CacheFullError(RuntimeError):
 class _Held(NamedTuple):
     pages: tuple[int, ...]
     length: int
+
+
+def _integer(name: str, value: Any) -> int:
+    """The books must not hold a tensor, which its owner may change."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise wrong_type("PagedCache", name, value, "an integer") from None
+
+
+def _check_format(dtype: torch.dtype | None, quantize: Kind | None, group_size: int | None) -> None:
+    if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise ValueError(
+            f"PagedCache: dtype is {dtype}, but needs to be the queries' floating type; "
+            "for 8 or 4 bits, pass `quantize`"
+        )
+    if quantize is None and group_size is not None:
+        raise ValueError(f"PagedCache: group_size is {group_size}, but that needs `quantize` too")
 
 
 class PagedCache:
@@ -45,12 +66,21 @@ class PagedCache:
     ) -> None:
         rows = (layers, pages, page_size, kv_heads)
         value_size = head_size if value_size is None else value_size
-        if min(*rows, head_size, value_size) < 1 or (latent and value_size > head_size):
+        sizes = [_integer("a size", size) for size in (*rows, head_size, value_size)]
+        if min(sizes) < 1 or (latent and value_size > head_size):
             raise ValueError(
                 f"PagedCache: (layers, pages, page_size, kv_heads) is {rows} and the sizes are "
                 f"{head_size} and {value_size}, but all need to be at least 1, and latent values "
                 "no wider than keys"
             )
+        _check_format(dtype, quantize, group_size)
+        if latent and quantize is not None:
+            group_size = math.gcd(head_size, value_size) if group_size is None else group_size
+            if group_size > 0 and value_size % group_size:
+                raise ValueError(
+                    f"PagedCache: group_size is {group_size}, but needs to divide the latent "
+                    f"value size, {value_size}"
+                )
 
         def pool(size: int) -> Any:
             row = torch.zeros(size, dtype=dtype, device=device)
@@ -106,6 +136,9 @@ class PagedCache:
         The result describes the new tokens, packed in this order into one batch entry. The width
         of its block table is a power of two, so that a few CUDA graphs serve all lengths.
         """
+        if not isinstance(tokens, Mapping):
+            raise wrong_type("PagedCache", "tokens", tokens, "a mapping from sequences to counts")
+        tokens = {sequence: _integer("a count", count) for sequence, count in tokens.items()}
         grown, copies, taken = self._plan(tokens)
         width = 1 << (max([1, *(len(held.pages) for held in grown)]) - 1).bit_length()
         numbers = [0, *itertools.accumulate(tokens.values()), *(held.length for held in grown)]
@@ -162,7 +195,7 @@ class PagedCache:
 
     def _prefix(self, sequence: int, length: int | None) -> _Held:
         held = self._held(sequence)
-        length = held.length if length is None else length
+        length = held.length if length is None else _integer("length", length)
         if not 0 <= length <= held.length:
             raise ValueError(
                 f"PagedCache: length is {length}, but sequence {sequence} has {held.length} tokens"
