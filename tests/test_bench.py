@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 from unittest import mock
 
 import pytest
@@ -128,3 +129,31 @@ def test_bad_arguments_are_refused_before_any_work(words, message, capsys):
     printed = capsys.readouterr()
     assert message in printed.err
     assert not printed.out
+
+
+@pytest.mark.parametrize("cells", [[], [{"case": "first"}]])
+def test_an_interrupted_run_keeps_earlier_results(cells, monkeypatch, tmp_path):
+    def interrupt(plan, threads, results):
+        results["cells"] += cells
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(command, "_run_plan", interrupt)
+    path = tmp_path / "results.json"
+    path.write_text("earlier")
+    with pytest.raises(KeyboardInterrupt):
+        run_command("--device", "cpu", "--json", path)
+    assert path.read_text() == "earlier"
+    others = [json.loads(other.read_text()) for other in tmp_path.iterdir() if other != path]
+    assert [(saved["complete"], saved["cells"]) for saved in others] == [(False, cells)] * len(
+        cells
+    )
+
+
+def test_saving_replaces_neither_a_link_nor_a_pipe(monkeypatch, tmp_path):
+    monkeypatch.setattr(command, "_run_plan", mock.Mock())
+    link, pipe = tmp_path / "latest.json", tmp_path / "pipe"
+    link.symlink_to("today.json")
+    os.mkfifo(pipe)
+    assert [run_command("--device", "cpu", "--json", path) for path in (link, pipe)] == [0, 2]
+    assert link.is_symlink() and pipe.is_fifo()
+    assert json.loads((tmp_path / "today.json").read_text())["complete"]

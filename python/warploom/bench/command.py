@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import fnmatch
-import json
 import platform
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 import warploom as wl
-from warploom.bench import decoding, decoding_cases, fused, overheads, products, rowwise
+from warploom.bench import decoding, decoding_cases, fused, overheads, products, rowwise, saved
 from warploom.bench.compile_ahead import compile_ahead
 from warploom.bench.contenders import Contender, find_peers, ours
 from warploom.bench.measure import measure
@@ -20,7 +19,6 @@ from warploom.bench.report import Ratio, Report
 from warploom.bench.timing import Method
 from warploom.bench.workloads import PASS_COSTS, TABLES, Table
 
-JSON_VERSION = 1
 PEERS = ("cudnn", "fa2", "efficient", "flex", "flash_attn", "fa3", "pytorch")
 UNITS = {"cuda": ("TFLOP/s", 1e12), "cpu": ("GFLOP/s", 1e9)}
 SERVING = decoding_cases.TABLES
@@ -121,8 +119,8 @@ def make_plan(arguments: argparse.Namespace) -> Plan:
     for backend in arguments.backends:
         with ours(backend).setting():  # Checks the cap on shared memory.
             pass
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        raise ValueError(f"--json needs a file in a folder that exists, not {arguments.json}")
+    if arguments.json:
+        saved.check_destination(arguments.json)
 
     names = arguments.tables or [n for n in offered if n not in OVERHEADS or not arguments.cases]
     chosen = {
@@ -224,16 +222,15 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     host = _describe_host(plan.device)
     print(", ".join(f"{name} {value}" for name, value in host.items()), flush=True)
-    results: dict[str, Any] = {"version": JSON_VERSION, "host": host, "method": vars(plan.method)}
-    results["cells"] = []
+    results: dict[str, Any] = {"host": host, "method": vars(plan.method), "cells": []}
+    complete = False
     threads = torch.get_num_threads()
     try:
         _run_plan(plan, arguments.threads or [threads], results)
+        complete = True
     finally:
         torch.set_num_threads(threads)
-        if arguments.json:
-            partial = arguments.json.with_name(f".{arguments.json.name}.partial")
-            partial.write_text(json.dumps(results, indent=1) + "\n")
-            partial.replace(arguments.json)
+        if arguments.json and (complete or results["cells"]):
+            saved.save(arguments.json, results, complete=complete)
     peers = {*PEERS, *fused.PEERS}
     return int(any(cell["problem"] and cell["contender"] not in peers for cell in results["cells"]))
