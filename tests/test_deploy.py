@@ -1,6 +1,7 @@
 """wl.deploy. On a CPU, a stand-in for CUDA graphs exercises all that surrounds them."""
 
 import copy
+import functools
 import os
 import pickle
 from unittest import mock
@@ -112,6 +113,35 @@ def test_compile_fixed_serves_one_signature(backend, device):
         with pytest.raises(ValueError, match=r"but needs \(torch.float32 \[2, 3\] on .*, 1\)"):
             fixed(x, by=by)
     assert not example.any()
+
+
+@pytest.mark.parametrize("kind", ["sliced", "expanded", "twice", "with_gradient"])
+def test_the_example_itself_never_compiles_again(kind, monkeypatch):
+    monkeypatch.setattr(_arguments.Arguments, "on_gpu", True)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    torch.compiler.reset()
+    x, y = torch.randn(2, 3), torch.randn(2, 3)
+    x = {
+        "sliced": torch.randn(2, 9)[:, 3:6],
+        "expanded": x[0].expand(2, 3),
+        "twice": y,
+        "with_gradient": x.clone().requires_grad_(),
+    }[kind]
+    fixed = deploy.compile_fixed(lambda a, b: a * b, (x, y))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(fixed(x, y), x * y)
+
+
+def test_what_has_no_signature_is_refused(captures, device):
+    x = torch.ones(2, device=device)
+    for call, message in [
+        (lambda: deploy.cuda_graph(4), "function is an int"),
+        (lambda: deploy.cuda_graph(torch.add)(x, {1}), "an argument is a set"),
+        (lambda: deploy.compile_fixed(None, (x,)), "function is a NoneType"),
+        (lambda: deploy.compile_fixed(torch.add, (x, x.cpu().numpy())), "an argument is a ndarray"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
 
 
 def test_each_rank_compiles_in_folders_of_its_own(monkeypatch, tmp_path):

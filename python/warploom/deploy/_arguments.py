@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from warploom._types import wrong_type
 from warploom.ops.attention.parts import Sequences
 from warploom.ops.attention.quantized import QuantizedKV
 
@@ -54,6 +55,11 @@ class Arguments:
             for x in self._leaves
         )
         self.signature = Signature(tuple(kinds), nesting)
+
+    def require_hashable(self, op: str) -> None:
+        for leaf in self._leaves:
+            if not isinstance(leaf, Hashable):
+                raise wrong_type(op, "an argument", leaf, "a tensor or a hashable constant")
 
     @property
     def on_gpu(self) -> bool:

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
+from warploom._types import wrong_type
 from warploom.deploy._arguments import Arguments
 from warploom.deploy._graphs import cuda_graph
 
@@ -43,6 +45,19 @@ def _own_cache_folders() -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _twin(x: Tensor) -> Tensor:
+    """A copy that a compiler cannot tell from x. `clone` would close the gaps between rows."""
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    memory = x.detach().as_strided((reach + 1 if x.numel() else 0,), (1,)).clone()
+    return memory.as_strided(x.shape, x.stride()).detach().requires_grad_(x.requires_grad)
+
+
+def _twins(tensors: list[Tensor]) -> list[Tensor]:
+    """A tensor that is passed twice stays one tensor."""
+    twins = {id(x): _twin(x) for x in tensors}
+    return [twins[id(x)] for x in tensors]
+
+
 def compile_fixed(
     function: Callable[..., Any],
     args: tuple[Any, ...],
@@ -58,8 +73,11 @@ def compile_fixed(
     if backend not in _BACKENDS:
         raise ValueError(f"compile_fixed: backend is {backend!r}, but needs one of {_BACKENDS}")
     if not isinstance(args, tuple):
-        raise TypeError(f"compile_fixed: args is a {type(args).__name__}, but needs to be a tuple")
+        raise wrong_type("compile_fixed", "args", args, "a tuple")
+    if not callable(function):
+        raise wrong_type("compile_fixed", "function", function, "callable")
     example = Arguments(args, dict(kwargs or {}))
+    example.require_hashable("compile_fixed")
     compiled, needed = function, example.signature
     if example.on_gpu:
         with contextlib.ExitStack() as scope:
@@ -72,7 +90,7 @@ def compile_fixed(
             else:
                 compiled = cuda_graph(function)
             for _ in range(_WARM_UP_CALLS):
-                example.call(compiled, [tensor.clone() for tensor in example.tensors])
+                example.call(compiled, _twins(example.tensors))
 
     @functools.wraps(function, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:

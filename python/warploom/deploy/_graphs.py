@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from warploom._types import wrong_type
 from warploom.deploy._arguments import Arguments
 
 _Function = Callable[..., Any]
@@ -86,6 +87,7 @@ class _Graph:
 
 def _key(arguments: Arguments) -> tuple[Hashable, tuple[int, ...]]:
     """What selects a graph, and for each tensor the first argument that is the same tensor."""
+    arguments.require_hashable("cuda_graph")
     tensors = arguments.tensors
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
         raise ValueError(f"cuda_graph: arguments are on {sorted(devices)}, but need one GPU")
@@ -119,6 +121,8 @@ def cuda_graph(
         raise ValueError(f"cuda_graph: max_graphs is {max_graphs}, but needs to be at least 1")
     if function is None:
         return functools.partial(cuda_graph, max_graphs=max_graphs, reuse_outputs=reuse_outputs)
+    if not callable(function):
+        raise wrong_type("cuda_graph", "function", function, "callable; options go by keyword")
     graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
 
     def handed_over(output: Tensor) -> Tensor:
