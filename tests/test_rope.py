@@ -302,3 +302,14 @@ def test_a_refused_quantised_append_writes_nothing(spoil, message):
     with pytest.raises(ValueError, match=message):
         wl.append_to_cache(X, X, X, *caches, sequences=sequences, out=given["out"])
     assert not any(cache.codes.any() or cache.scales.any() for cache in caches)
+
+
+@either_path
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_values_may_not_overwrite_the_keys_of_a_latent_cache(quantize, path):
+    sizes = {"layers": 1, "pages": 1, "kv_heads": 2, "head_size": 8, "value_size": 4}
+    cache, x = wl.PagedCache(**sizes, latent=True, quantize=quantize), X[:1]
+    sequences = cache.extend({cache.add(): 1})
+    with on(path), pytest.raises(ValueError, match="v_cache is a view of k_cache"):
+        wl.append_to_cache(x, x, -x[..., :4], cache.k[0], cache.v[0], sequences=sequences)
+    assert not (cache.k[0] if quantize is None else cache.k[0].dequantize()).any()

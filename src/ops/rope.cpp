@@ -136,6 +136,8 @@ RopePlan lower_rope(const RopeCall& call, Purpose purpose) {
       lower_integers(op, "positions", call.positions, {q.shape[0], q.shape[1]}, "[batch, tokens]");
   problem.first_positions =
       lower_integers(op, "first_positions", call.first_positions, {parts.sequences}, "[sequences]");
+  op.require(call.v_cache.data != call.k_cache.data || call.v_cache.data == nullptr,
+             "v_cache is a view of k_cache, so v would overwrite k: pass neither v nor v_cache");
   return {problem, q.dtype, steps_of(op, call, pairs)};
 }
 
