@@ -114,3 +114,15 @@ def test_a_cache_is_read_where_it_lies(case, device):
     assert (call.k.data_ptr(), call.v.data_ptr()) == (inputs.k.data_ptr(), inputs.v.data_ptr())
     explanation = wl.explain(*operands_of(inputs), **options_of(inputs))
     assert explanation.backend != "fallback" and not explanation.copies
+
+
+def test_a_cache_and_its_sequences_are_inputs_of_an_exported_program():
+    class Step(torch.nn.Module):
+        def forward(self, q, cache, sequences):
+            return wl.attention(q, cache, cache, sequences=sequences)
+
+    def inputs(*lengths):
+        return Q, CACHE, wl.Sequences(key_lengths=torch.tensor(lengths, dtype=torch.int32))
+
+    program = torch.export.export(Step(), inputs(5, 5))
+    assert torch.equal(program.module()(*inputs(1, 4)), Step()(*inputs(1, 4)))

@@ -9,21 +9,6 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from warploom._types import wrong_type
-from warploom.ops.attention.parts import Sequences
-from warploom.ops.attention.quantized import QuantizedKV
-
-
-def _look_inside(kind: type) -> None:
-    names = [field.name for field in dataclasses.fields(kind)]
-    pytree.register_pytree_node(
-        kind,
-        lambda value: ([getattr(value, name) for name in names], None),
-        lambda values, _: kind(**dict(zip(names, values, strict=True))),
-    )
-
-
-_look_inside(Sequences)
-_look_inside(QuantizedKV)
 
 
 class TensorKind(NamedTuple):

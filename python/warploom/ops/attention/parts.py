@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from warploom._containers import holds_tensors
 from warploom._pattern import Pattern
 from warploom._types import require_integer, wrong_type
 
@@ -51,6 +52,7 @@ class Mask:
         return Mask(left=size - 1, right=0, align=align)
 
 
+@holds_tensors
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sequences:
     """Where each sequence's rows lie in q, and in k and v.

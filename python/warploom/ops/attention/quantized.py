@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from warploom._containers import holds_tensors
 from warploom._types import require_integer, require_tensor
 
 Kind = Literal["fp8", "int8", "int4"]
@@ -32,6 +33,7 @@ def _scale_and_shift(groups: Tensor, kind: Kind) -> tuple[Tensor, Tensor]:
     return _half(step * (1 + _HALF.eps / 2) + _HALF.smallest_normal * _HALF.eps), shift
 
 
+@holds_tensors
 @dataclass(frozen=True, eq=False)
 class QuantizedKV:
     """Stands for k or v in `attention`. An element is code * scale + shift.
