@@ -240,3 +240,11 @@ def test_rows_that_one_key_dominates_keep_upstreams_tolerance(device):
     op = fmha.cutlass.FwOp
     limits = {"atol": op.ERROR_ATOL[q.dtype], "rtol": op.ERROR_RTOL[q.dtype]}
     torch.testing.assert_close(memory_efficient_attention(q, k, v).double(), exact, **limits)
+
+
+def test_one_op_class_may_stand_for_a_pair_but_not_a_pair_for_one():
+    q, k, v = qkv("cpu", (3,))
+    expected = memory_efficient_attention(q, k, v)
+    assert torch.equal(memory_efficient_attention(q, k, v, op=fmha.flash.FwOp), expected)
+    with pytest.raises(TypeError, match="needs one op class"):
+        fmha.memory_efficient_attention_forward(q, k, v, op=fmha.MemoryEfficientAttentionCutlassOp)

@@ -20,12 +20,19 @@ _Bias = Tensor | AttentionBias | None
 def _checked_op(inp: Inputs, forward: Any, backward: Any = None) -> Any:
     """Checks a call against the named ops. Returns the forward op that stands for it."""
     inp.validate_inputs()
+    for op in (forward, backward):
+        if op is not None and not hasattr(op, "_require_support"):
+            raise TypeError(f"memory_efficient_attention: got {op!r}, but needs one op class")
     if backward is not None:
         backward._require_support(inp)
     if forward is None:
         return _dispatch_fw(inp, needs_gradient=False)
     forward._require_support(inp)
     return forward
+
+
+def _as_pair(op: Any) -> Sequence[Any]:
+    return op if isinstance(op, (tuple, list)) else (op, None)
 
 
 def _refuse_dropout(function: str, p: float) -> None:
@@ -51,7 +58,7 @@ def memory_efficient_attention(
     backward classes, all of which run the same kernels.
     """
     inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype)
-    return _adapter.attend(inp, _checked_op(inp, *(op or (None,))))
+    return _adapter.attend(inp, _checked_op(inp, *_as_pair(op)))
 
 
 def memory_efficient_attention_forward(
@@ -134,8 +141,7 @@ def memory_efficient_attention_partial(
     """(out, lse) over some of the keys, for `merge_attentions`. Both are differentiable."""
     _refuse_dropout("memory_efficient_attention_partial", p)
     inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype, is_partial=True)
-    ops = op if isinstance(op, (tuple, list)) else (op,)
-    return _adapter.attend_with_lse(inp, _checked_op(inp, *ops))
+    return _adapter.attend_with_lse(inp, _checked_op(inp, *_as_pair(op)))
 
 
 def merge_attentions(
