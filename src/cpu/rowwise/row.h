@@ -2,7 +2,6 @@
 
 #include "cpu/rowwise/cursor.h"
 #include "cpu/simd/math.h"
-#include "cpu/simd/prefetch.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
@@ -98,7 +97,8 @@ class HostRow : public RowCursor {
     Place at{*this, 0, WARPLOOM_ISA::load<Ints>(kLaneNumbers) + block_.columns.begin};
     for (; at.offset < count_; at.offset += kLanes, at.columns += kLanes) {
       if constexpr (needs_whole_row(kOp)) {
-        for (const std::byte* start : ahead_) prefetch(start + at.offset * sizeof(Stored));
+        for (const std::byte* start : ahead_)
+          __builtin_prefetch(start + at.offset * sizeof(Stored));
       }
       visit(at);
     }
