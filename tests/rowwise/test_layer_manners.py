@@ -72,6 +72,18 @@ def test_all_compile_into_one_graph():
     )
 
 
+def test_new_sizes_do_not_compile_again(device):
+    def block(x, weight):
+        return wl.gate(wl.rms_norm(x, weight), x)
+
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in ((5, "default"), (9, "fail_on_recompile")):
+        x, weight = layers.placed(layers.norm((rows, 96), BF16), device)[::2]
+        with torch.compiler.set_stance(stance):
+            found = layers.differentiate(compiled, [x, weight], [x])
+        torch.testing.assert_close(found, layers.differentiate(block, [x, weight], [x]))
+
+
 def test_torch_func():
     x, weight = torch.randn(3, 8), torch.randn(5, 8)
     target = torch.tensor([0, 4, 2])

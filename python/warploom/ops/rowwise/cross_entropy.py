@@ -35,7 +35,7 @@ class Targets(NamedTuple):
         common.check_fraction(op, "label_smoothing", self.label_smoothing)
         return Targets(target.long(), self.ignore_index, float(self.label_smoothing))
 
-    def count(self) -> Tensor:
+    def counted(self) -> Tensor:
         return (self.target != self.ignore_index).sum()
 
     def plain(self, logits: Tensor, reduction: str) -> Tensor:
@@ -127,4 +127,4 @@ def cross_entropy(
     losses: Tensor = _FORWARD(logits, *targets)[0]
     if reduction == "none":
         return losses
-    return losses.sum() / targets.count() if reduction == "mean" else losses.sum()
+    return losses.sum() / targets.counted() if reduction == "mean" else losses.sum()

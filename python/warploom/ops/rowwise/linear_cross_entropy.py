@@ -134,9 +134,9 @@ def _gradient(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
         gradients = _SCALED(dx, grad), _SCALED(dweight, grad * _headroom(dx.dtype)), dbias * grad
     else:
         inputs = ctx.saved_tensors
-        gradients = _BACKWARD(*inputs, *ctx.options, False, *wanted, grad.expand(len(inputs[0])))[
-            1:
-        ]
+        gradients = _BACKWARD(
+            *inputs, *ctx.options, False, *wanted, grad.expand(inputs[0].shape[0])
+        )[1:]
     return (*map(only_if, wanted, gradients), *[None] * (len(_Call._fields) - 3))
 
 
@@ -220,5 +220,5 @@ def linear_cross_entropy(
     if reduction != "mean":
         return out if summed else out.view(target.shape)
     # As in PyTorch, a mean over no tokens is NaN, but its gradients are 0.
-    count = targets.count()
+    count = targets.counted()
     return (out / count.clamp(min=1)).where(count > 0, math.nan)
