@@ -65,13 +65,9 @@ struct SoftmaxTotals {
 /// The running softmax of a thread's two rows.
 ///
 /// Any number near a row's maximum serves to keep exponentials in range, so the one in use moves
-/// only when a weight would pass 2. Most tiles then need no shuffle, and no rescaling of the
+/// only when a score passes it by slack(). Most tiles then need no shuffle, and no rescaling of the
 /// output.
 class Softmax {
-  // In exponents of two. More would be in range too, but a key that dominates its row must be the
-  // one whose weight is exactly 1: otherwise the output takes all of that weight's rounding.
-  static constexpr float kSlack = 1;
-
  public:
   /// Turns scores into weights. Products of earlier weights must then pass through rescale().
   template <int kColumns>
@@ -90,7 +86,7 @@ class Softmax {
 
     const float rise = fmaxf(top[0] - rows_[0].maximum, top[1] - rows_[1].maximum);
     const auto from_origin = [&](float score, int i) { return score - rows_[half_of(i)].origin(); };
-    moved_ = any_lane(rise * score_unit(parts) > kSlack || large_);
+    moved_ = any_lane(rise * score_unit(parts) > slack() || large_);
     if (moved_) {
       move_maximum(top, parts);
       if (large_) scores.transform(from_origin);
@@ -124,6 +120,14 @@ class Softmax {
   }
 
  private:
+  /// In exponents of two. A key that dominates its row must get the weight 1, which is exact, or
+  /// the output would take all of its rounding: so no weight may pass twice the sum so far.
+  WARPLOOM_INLINE float slack() const {
+    // 2^8 is far below float16's limit. In float32 a larger exponent's own rounding would show.
+    constexpr float kMost = kFloat32 ? 2 : 8;
+    return fminf(fmaxf(fast_log2(fminf(rows_[0].sum, rows_[1].sum)), 0) + 1, kMost);
+  }
+
   WARPLOOM_INLINE void move_maximum(const float (&top)[2], const AttentionParts& parts) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -17,10 +17,12 @@ WARPLOOM_INLINE float fast_exp2(float x) {
 WARPLOOM_INLINE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
 /// Within 2^-22 absolute, or 2 units in the last place.
-WARPLOOM_INLINE float fast_log(float x) {
+WARPLOOM_INLINE float fast_log2(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x * kLn2;
+  return x;
 }
+
+WARPLOOM_INLINE float fast_log(float x) { return fast_log2(x) * kLn2; }
 
 /// Within 1 unit in the last place.
 WARPLOOM_INLINE float fast_reciprocal(float x) {
