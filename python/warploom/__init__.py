@@ -1,6 +1,6 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import deploy, nn, optim, patterns
+from warploom import deploy, memory, nn, optim, patterns
 from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._paged_cache import CacheFullError, PagedCache
@@ -52,6 +52,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "log_softmax",
+    "memory",
     "merge_attention",
     "nn",
     "optim",

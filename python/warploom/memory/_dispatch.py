@@ -1,0 +1,96 @@
+"""What a dispatched call reads, writes and draws, and so whether a recomputation may skip it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for a tensor and its views, while one of them lives."""
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+@functools.cache
+def _parameters(op: Any) -> dict[str, Any]:
+    is_plain = isinstance(op, torch._ops.OpOverload)  # Higher-order operators have no schema.
+    return {parameter.name: parameter for parameter in op._schema.arguments} if is_plain else {}
+
+
+@functools.cache
+def _written_parameters(op: Any) -> list[str]:
+    # The schemas of batch norms and of c10d's collectives do not own up to their writes.
+    return [
+        name
+        for name, parameter in _parameters(op).items()
+        if (parameter.alias_info is not None and parameter.alias_info.is_write)
+        or name in ("running_mean", "running_var")
+        or op.namespace == "c10d"
+    ]
+
+
+@functools.cache
+def _only_computes(op: Any) -> bool:
+    return (
+        isinstance(op, torch._ops.OpOverload)
+        and op.namespace not in ("c10d", "prim", "profiler")
+        and all(parameter.alias_info is None for parameter in _parameters(op).values())
+        # Autocast caches its casts, so the two passes need not make the same ones.
+        and op is not torch.ops.aten._to_copy.default
+    )
+
+
+class Dispatch(NamedTuple):
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.op(*self.args, **self.kwargs)
+
+    def _argument(self, name: str) -> Any:
+        parameters = _parameters(self.op)
+        given = dict(zip(parameters, self.args, strict=False)) | self.kwargs
+        return given.get(name, parameters[name].default_value)
+
+    def written(self) -> list[Tensor]:
+        names = _written_parameters(self.op)
+        return tensors_in([self._argument(name) for name in names]) if names else []
+
+    def _draws(self) -> bool:
+        if "dropout_p" in _parameters(self.op):  # PyTorch's attention, tagged at any rate.
+            return bool(self._argument("dropout_p"))
+        if self.op.namespace != "aten" and "p" in _parameters(self.op):  # Others', often untagged.
+            return bool(self._argument("p"))
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    def can_skip(self, *, replays_draws: bool = True) -> bool:
+        """Views and writes must happen again. So must draws, or later ones would get other bits."""
+        return _only_computes(self.op) and not (replays_draws and self._draws())
+
+    def made(self, result: Any) -> list[Tensor]:
+        """The tensors of `result` that have memory of their own, whatever the schema says."""
+        operands = {storage_id(x) for x in tensors_in((self.args, self.kwargs))}
+        return [x for x in tensors_in(result) if storage_id(x) not in operands]
+
+    def is_view(self, result: Any) -> bool:
+        return len(self.made(result)) < len(tensors_in(result))
+
+
+class Interceptor(TorchDispatchMode):
+    """Hands each call beneath autograd to `intercept`."""
+
+    supports_higher_order_operators = True
+
+    def intercept(self, call: Dispatch) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(Dispatch(func, args, kwargs or {}))

@@ -1,0 +1,220 @@
+// Dynamic programming over an expanding core. The best choice differs from the greedy one mostly
+// near the first item that does not fit, so items are reconsidered from there outwards, until no
+// choice is left whose bound beats the best one found.
+
+#include "ops/knapsack.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <utility>
+
+namespace warploom {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr std::int64_t kNone = -1;
+
+struct Candidate : KnapsackItem {
+  std::size_t index;
+  double density() const { return value / weight; }
+};
+
+/// The value of the best choice that may take part of an item, if each item paid `toll`.
+double fractional_value(std::span<const Candidate> items, double capacity, double toll) {
+  std::vector<std::pair<double, double>> by_density;
+  for (const Candidate& item : items) {
+    if (item.value > toll) by_density.emplace_back((item.value - toll) / item.weight, item.weight);
+  }
+  std::ranges::sort(by_density, std::greater{});
+  double value = 0;
+  for (const auto& [density, weight] : by_density) {
+    const double part = std::min(weight, capacity);
+    value += density * part;
+    capacity -= part;
+  }
+  return value;
+}
+
+/// Bounds the choices of at most `count` items if `farthest_toll` is positive, and else those of at
+/// least `count`. Every toll gives a bound, and the bound is convex in the toll.
+double tolled_bound(std::span<const Candidate> items, double capacity, double count,
+                    double farthest_toll) {
+  const auto bound = [&](double toll) {
+    return toll * count + fractional_value(items, capacity, toll);
+  };
+  constexpr int kNarrowings = 28;
+  double near = 0, far = farthest_toll;
+  for (int i = 0; i < kNarrowings; ++i) {
+    const double middle = (near + far) / 2, step = (far - near) / 64;
+    if (bound(middle - step) <= bound(middle + step)) {
+      far = middle + step;
+    } else {
+      near = middle - step;
+    }
+  }
+  return bound(near);
+}
+
+/// How many of the first `terms` sum to no more than `limit`.
+double count_within(std::span<const double> terms, double limit) {
+  double count = 0, sum = 0;
+  for (const double term : terms) {
+    sum += term;
+    count += sum <= limit ? 1 : 0;
+  }
+  return count;
+}
+
+/// Bounds the choices that beat `attained`: only so many items fit, and so many are needed. That is
+/// far tighter than densities alone when values are linear in weights, as operators' times are.
+double bound_by_count(std::span<const Candidate> items, double capacity, double attained) {
+  if (items.empty()) return 0;
+  std::vector<double> weights, values;
+  for (const Candidate& item : items) {
+    weights.push_back(item.weight);
+    values.push_back(item.value);
+  }
+  std::ranges::sort(weights);
+  std::ranges::sort(values, std::greater{});
+  const double most = count_within(weights, capacity), fewest = count_within(values, attained) + 1;
+  const double reach = 16 * values.front();  // Any reach is sound.
+  return std::min(tolled_bound(items, capacity, most, reach),
+                  tolled_bound(items, capacity, fewest, -reach));
+}
+
+class Search {
+ public:
+  /// `items` fall in density, and each fits by itself.
+  Search(std::span<const Candidate> items, double capacity, double tolerance)
+      : items_(items), capacity_(capacity) {
+    for (; greedy_ < items.size() && best_.weight + items[greedy_].weight <= capacity; ++greedy_) {
+      best_.value += items[greedy_].value;
+      best_.weight += items[greedy_].weight;
+    }
+    start_ = best_;
+    double attainable = best_.value;
+    for (const Candidate& item : items) attainable = std::max(attainable, item.value);
+    slack_ = tolerance / 2 * attainable;
+  }
+
+  /// Whether to take each item.
+  std::vector<bool> run() {
+    const double enough = bound_by_count(items_, capacity_, start_.value + slack_) - 2 * slack_;
+    // A coarse sweep mostly finds enough. The fine one loses at most `slack_` over all its steps.
+    constexpr double kCoarseSteps = 4;
+    sweep(slack_ / kCoarseSteps, enough);
+    double steps = 1;
+    for (std::size_t item = 0; item < items_.size(); ++item) steps += may_change(item) ? 1 : 0;
+    sweep(slack_ / steps, enough);
+    std::vector<bool> taken(items_.size());
+    std::fill_n(taken.begin(), greedy_, true);
+    for (std::int64_t at = best_.last_change; at != kNone; at = changes_[at].previous) {
+      taken[changes_[at].item].flip();
+    }
+    return taken;
+  }
+
+ private:
+  /// The greedy choice after a chain of changes. It may be overweight, until items are given up.
+  struct Choice {
+    double value = 0, weight = 0;
+    std::int64_t last_change = kNone;
+  };
+  struct Change {
+    std::size_t item;
+    std::int64_t previous;
+  };
+
+  /// No item outside the core adds value faster than the next, or sheds weight more cheaply.
+  double bound(const Choice& choice) const {
+    const double room = capacity_ - choice.weight;
+    if (room < 0) {
+      return begin_ == 0 ? -kInfinity : choice.value + room * items_[begin_ - 1].density();
+    }
+    return choice.value + (end_ == items_.size() ? 0 : room * items_[end_].density());
+  }
+
+  /// Whether changing the greedy choice adds the item or gives it up.
+  double sign_of(std::size_t item) const { return item < greedy_ ? -1 : 1; }
+
+  /// Valued at the density where the greedy choice stopped, no other change makes up for a loss.
+  bool may_change(std::size_t item) const {
+    const double density = greedy_ < items_.size() ? items_[greedy_].density() : 0;
+    const double gain = sign_of(item) * (items_[item].value - density * items_[item].weight);
+    return start_.value + density * (capacity_ - start_.weight) + gain > best_.value + slack_;
+  }
+
+  /// Passes over each choice that beats a lighter one by no more than `least_gain`.
+  void sweep(double least_gain, double enough) {
+    begin_ = end_ = greedy_;
+    choices_ = {start_};
+    while (!choices_.empty() && best_.value < enough && end_ - begin_ < items_.size()) {
+      if (end_ < items_.size()) reconsider(end_++, least_gain);
+      if (begin_ > 0) reconsider(--begin_, least_gain);
+    }
+  }
+
+  /// Merges the choices with their copies that add or give up the item.
+  void reconsider(std::size_t item, double least_gain) {
+    if (!may_change(item)) return;
+    const double sign = sign_of(item);
+    const double value = sign * items_[item].value, weight = sign * items_[item].weight;
+    double to_beat = -kInfinity;
+    merged_.clear();
+    const std::size_t count = choices_.size();
+    for (std::size_t same = 0, changed = 0; same < count || changed < count;) {
+      const bool changes = same == count || (changed < count && choices_[changed].weight + weight <
+                                                                    choices_[same].weight);
+      Choice choice = choices_[changes ? changed++ : same++];
+      if (changes) {
+        choice.value += value;
+        choice.weight += weight;
+      }
+      if (choice.value <= to_beat) continue;
+      to_beat = choice.value + least_gain;
+      const bool is_best = choice.weight <= capacity_ && choice.value > best_.value;
+      if (!is_best && bound(choice) <= best_.value + slack_) continue;
+      if (changes) {
+        changes_.push_back({item, choice.last_change});
+        choice.last_change = std::ssize(changes_) - 1;
+      }
+      if (is_best) best_ = choice;
+      if (!merged_.empty() && merged_.back().weight == choice.weight) merged_.pop_back();
+      merged_.push_back(choice);
+    }
+    choices_.swap(merged_);
+  }
+
+  std::span<const Candidate> items_;
+  double capacity_;
+  double slack_ = 0;  // Lost at most once to bounds, and once to the least gain.
+  std::size_t greedy_ = 0, begin_ = 0, end_ = 0;  // The core is [begin_, end_).
+  Choice start_, best_;
+  std::vector<Choice> choices_, merged_;  // Rising in both weight and value.
+  std::vector<Change> changes_;
+};
+
+}  // namespace
+
+std::vector<bool> solve_knapsack(std::span<const KnapsackItem> items, double capacity,
+                                 double tolerance) {
+  std::vector<bool> taken(items.size());
+  std::vector<Candidate> candidates;
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    if (items[i].value == 0 || items[i].weight > capacity) continue;
+    if (items[i].weight == 0) {
+      taken[i] = true;
+    } else {
+      candidates.push_back({items[i], i});
+    }
+  }
+  std::ranges::stable_sort(candidates, std::greater{}, &Candidate::density);
+  const std::vector<bool> chosen = Search(candidates, capacity, tolerance).run();
+  for (std::size_t i = 0; i < candidates.size(); ++i) taken[candidates[i].index] = chosen[i];
+  return taken;
+}
+
+}  // namespace warploom

@@ -1,0 +1,49 @@
+"""What the drop-in adds to `wl.memory`."""
+
+import pytest
+import torch
+
+import xformers
+from xformers.checkpoint import _optimize_runtime_with_given_memory, checkpoint
+
+
+def test_the_name_is_a_function_and_a_module():
+    assert xformers.checkpoint is checkpoint
+
+
+@pytest.mark.parametrize(("p", "name"), [(0, "flash_fwd"), (0.3, "forward_cutlass")])
+@pytest.mark.parametrize(
+    ("policy", "is_kept"),
+    [
+        (None, True),
+        ([], False),
+        (lambda ctx, func, *args, **kwargs: "xformers" in str(func), True),
+        (lambda func, *args, **kwargs: "xformers" in str(func), True),
+    ],
+)
+def test_attention_under_each_kind_of_policy(p, name, policy, is_kept):
+    def attend(x):
+        torch.manual_seed(0)
+        return xformers.ops.memory_efficient_attention(x, x, x, p=p)
+
+    x = torch.randn(1, 9, 2, 8, requires_grad=True)
+    expected = torch.autograd.grad(attend(x).sum(), x)[0]
+    rerun = xformers.list_operators(checkpoint(attend, x, policy_fn=policy).sum().backward)
+    assert any(name in str(op) for op in rerun) != is_kept
+    torch.testing.assert_close(x.grad, expected)
+
+
+def test_the_solver_s_constraints():
+    # A write to an input, a product and its in-place activation, a view, a draw, another product.
+    memory, times = torch.tensor([0.0, 4, 0, 0, 2, 4]), torch.tensor([1.0, 3, 3, 9, 1, 5])
+
+    def solve(capacity, keep_draws):
+        return _optimize_runtime_with_given_memory(
+            memory, times, capacity, [3], [(0, 0), (2, 1)], [4], keep_draws
+        )
+
+    assert solve(6, False).dtype is torch.float64
+    assert solve(6, False).tolist() == [1, 1, 1, 0, 0, 0]
+    assert solve(5, True).tolist() == [1, 0, 0, 0, 1, 0]
+    with pytest.raises(ValueError, match="must be kept"):
+        solve(1, True)
