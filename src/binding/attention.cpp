@@ -9,9 +9,20 @@ namespace {
 
 TensorView tensor(Arguments& from, const char* name) { return from.tensor("attention", name); }
 
+Attention read_operands(Arguments& from) {
+  return {.q = tensor(from, "q"), .k = tensor(from, "k"), .v = tensor(from, "v")};
+}
+
+Mask read_band(Arguments& from) {
+  return {.left = from.optional<std::int64_t>(),
+          .right = from.optional<std::int64_t>(),
+          .chunk = from.optional<std::int64_t>(),
+          .alignment = from.value<bool>() ? Alignment::kTopLeft : Alignment::kBottomRight};
+}
+
 /// Reads the fields of Python's `Call`, in their order.
 Attention read_call(Arguments& from) {
-  Attention call{.q = tensor(from, "q"), .k = tensor(from, "k"), .v = tensor(from, "v")};
+  Attention call = read_operands(from);
   call.score.bias = tensor(from, "bias");
   call.score.sinks = tensor(from, "sinks");
   call.score.alibi = tensor(from, "alibi");
@@ -21,15 +32,12 @@ Attention read_call(Arguments& from) {
   call.deterministic = from.value<bool>();
   from.value<bool>();  // heads_first, which shows in the strides of out.
   call.cache_scales = {.k = tensor(from, "cache_scales.k"), .v = tensor(from, "cache_scales.v")};
-  call.mask = {.left = from.optional<std::int64_t>(),
-               .right = from.optional<std::int64_t>(),
-               .chunk = from.optional<std::int64_t>(),
-               .alignment = from.value<bool>() ? Alignment::kTopLeft : Alignment::kBottomRight,
-               .pattern = {.offsets = tensor(from, "pattern.offsets"),
-                           .blocks = tensor(from, "pattern.blocks"),
-                           .bits = tensor(from, "pattern.bits"),
-                           .queries = from.value<std::int64_t>(),
-                           .keys = from.value<std::int64_t>()}};
+  call.mask = read_band(from);
+  call.mask.pattern = {.offsets = tensor(from, "pattern.offsets"),
+                       .blocks = tensor(from, "pattern.blocks"),
+                       .bits = tensor(from, "pattern.bits"),
+                       .queries = from.value<std::int64_t>(),
+                       .keys = from.value<std::int64_t>()};
   call.sequences = read_sequences(from, "attention");
   return call;
 }
@@ -69,6 +77,16 @@ auto backward(Arguments& from, Pass pass) {
 
 WARPLOOM_BIND(attention_forward) {
   forward(arguments, attention_forward);
+  return {};
+}
+
+/// The commonest call. A third of the arguments saves the host a microsecond.
+WARPLOOM_BIND(dense_attention_forward) {
+  Attention call = read_operands(arguments);
+  const AttentionResult result{.out = tensor(arguments, "out")};
+  call.score.scale = arguments.optional<float>();
+  call.mask = read_band(arguments);
+  attention_forward(call, result, arguments.context(call.q.device));
   return {};
 }
 

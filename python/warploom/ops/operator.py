@@ -9,33 +9,38 @@ from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("warploom", "FRAGMENT")
 _SCALARS = frozenset({bool, int, float})
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_is_like_subclass = torch._C._dispatch_isTensorSubclassLike  # Also true inside any dispatch mode.
 
 
-def _holds_its_values(tensor: Any) -> bool:
-    """Whether DLPack would describe all there is to this tensor."""
-    return (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter) and not (
-        torch._C._dispatch_isTensorSubclassLike(tensor)  # Also true inside any dispatch mode.
-        or tensor.is_neg()
-        or tensor._is_zerotensor()
-    )
+def hides_values(tensor: Tensor) -> bool:
+    """Whether there is more to this plain tensor than DLPack would describe."""
+    return _is_like_subclass(tensor) or tensor.is_neg() or tensor._is_zerotensor()
 
 
 def _transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_direct(arguments: Iterable[Any]) -> bool:
-    """Whether the dispatcher would do nothing for these arguments but autograd."""
-    if (
+def is_watched() -> bool:
+    """Whether a compiler, transform, mode or profiler would see an op, whatever its arguments."""
+    return bool(
         torch.compiler.is_compiling()
         or _transformed()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()
         or torch.autograd._profiler_enabled()
-    ):
+    )
+
+
+def is_direct(arguments: Iterable[Any]) -> bool:
+    """Whether the dispatcher would do nothing for these arguments but autograd."""
+    if is_watched():
         return False
     for argument in arguments:
-        if not (argument is None or type(argument) in _SCALARS or _holds_its_values(argument)):
+        if argument is None or type(argument) in _SCALARS:
+            continue
+        if type(argument) not in _PLAIN_TENSORS or hides_values(argument):
             return False
     return True
 
