@@ -89,7 +89,8 @@ def test_means_are_geometric_and_over_the_fastest_peer(capsys):
 
 def test_the_command_prints_tables_and_saves_them(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(bench.TABLES, "cpu-fp32", Table("cpu", SMALL))
-    monkeypatch.setattr(command.overheads, "best_matmul_rate", lambda dtype, method: 1e11)
+    matmul = command.overheads.Matmul(lambda: torch.ones(64, 64) @ torch.ones(64, 64), 2 * 64**3)
+    monkeypatch.setattr(command.overheads, "best_matmul", lambda dtype, method: matmul)
     path = tmp_path / "results.json"
     words = ["--tables", "cpu-fp32", "--cases", "pl*", "--backends", "baseline", "--rounds", 1]
     assert run_command(*words, "--json", path) == 0

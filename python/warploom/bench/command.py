@@ -14,7 +14,7 @@ import warploom as wl
 from warploom.bench import decoding, decoding_cases, fused, overheads, products, rowwise, saved
 from warploom.bench.compile_ahead import compile_ahead
 from warploom.bench.contenders import Contender, find_peers, ours
-from warploom.bench.measure import measure
+from warploom.bench.measure import YARDSTICK, measure
 from warploom.bench.report import Ratio, Report
 from warploom.bench.timing import Method
 from warploom.bench.workloads import PASS_COSTS, TABLES, Table
@@ -160,15 +160,25 @@ def _run_table(plan: Plan, title: str, table: Table, records: list[dict[str, Any
     contenders, ratios, more_ratios = _line_up(plan, table)
     names = [contender.name for contender in contenders]
     report = Report(title, table.passes, names, ratios, more_ratios, UNITS[table.device])
+    matmul = None
     if table.device == "cpu":
-        report.ceiling = overheads.best_matmul_rate(table.workloads[0].dtype, plan.method)
+        matmul = overheads.best_matmul(table.workloads[0].dtype, plan.method)
+        report.ceiling = 1  # Each row raises it.
     report.begin()
     for workload in table.workloads:
-        row = measure(workload, contenders, plan.device, table.passes, plan.method)
-        report.add(workload, row)
+        yardstick = matmul.call if matmul else None
+        row = measure(
+            workload, contenders, plan.device, table.passes, plan.method, yardstick=yardstick
+        )
+        rates = {p: matmul.flops / (row[p].pop(YARDSTICK).seconds or 1) for p in row if matmul}
+        report.add(workload, row, rates)
         records += [
             {"table": title, "case": workload.name, "pass": pass_name, "contender": name}
-            | {"flops": workload.flops(pass_name), "matmul_rate": report.ceiling, **vars(cell)}
+            | {
+                "flops": workload.flops(pass_name),
+                "matmul_rate": rates.get(pass_name),
+                **vars(cell),
+            }
             for pass_name, cells in row.items()
             for name, cell in cells.items()
         ]

@@ -29,6 +29,7 @@ class Cell:
 
 # By pass, then by contender. A contender that does not enter has no cell.
 Row = dict[str, dict[str, Cell]]
+YARDSTICK = "yardstick"
 
 
 def make_pass(pass_name: str, attend: Attend, operands: Operands) -> Callable[[], Results]:
@@ -100,8 +101,14 @@ def measure(
     device: torch.device | str,
     passes: Sequence[str] = ("forward", "train"),
     method: Method | None = None,
+    *,
+    yardstick: Callable[[], object] | None = None,
 ) -> Row:
-    """The first contender that runs is the reference with which the others must agree."""
+    """The first contender that runs is the reference with which the others must agree.
+
+    A `yardstick` takes its turns among them, since a shared host's speed drifts, and gets the cell
+    `YARDSTICK`.
+    """
     device = torch.device(device)
     passes = [name for name in passes if name == "forward" or not workload.forward_only]
     if device.type == "cuda":
@@ -117,7 +124,10 @@ def measure(
         timers = {name: timer for name, timer in found.items() if not isinstance(timer, str)}
         cells = {name: Cell(problem=why) for name, why in found.items() if isinstance(why, str)}
         first = next(iter(timers), "")
-        for name, seconds in race(timers, method or Method()).items():
+        beside = {YARDSTICK: make_timer(yardstick, device)} if yardstick else {}
+        times = race(timers | beside, method or Method())
+        cells |= {name: Cell(times.pop(name)) for name in beside}
+        for name, seconds in times.items():
             wrong = disagreement(workload, timers[name].results, timers[first].results)
             cells[name] = Cell(seconds, wrong and f"differs from {first} in {wrong}")
         row[pass_name] = cells

@@ -1,6 +1,7 @@
 """What is not a kernel's speed: the host's time a call, first uses, and the CPU's ceiling."""
 
 import contextlib
+import functools
 import json
 import os
 import statistics
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -25,16 +26,22 @@ _TURNS = 15
 _FIRST_USE_CASE = "dense-d128-s4096-causal"
 
 
-def best_matmul_rate(dtype: torch.dtype, method: Method) -> float:
-    """FLOP/s on the CPU. PyTorch's BLAS is far behind oneDNN on some hosts, so both run."""
-    best = 0.0
+class Matmul(NamedTuple):
+    call: Callable[[], Any]
+    flops: float
+
+
+def best_matmul(dtype: torch.dtype, method: Method) -> Matmul:
+    """On the CPU. PyTorch's BLAS is far behind oneDNN on some hosts, so both are tried."""
+    found: dict[str, Matmul] = {}
     for size in (1024, 2048):
         a, b = torch.randn(2, size, size).to(dtype)
         for product in (torch.nn.functional.linear, _onednn_linear):
             with contextlib.suppress(RuntimeError, AttributeError):  # This host's oneDNN cannot.
-                call = {"": lambda a=a, b=b, product=product: product(a, b)}
-                best = max(best, 2 * size**3 / time_calls(call, "cpu", method)[""])
-    return best
+                product(a, b)
+                found[str(len(found))] = Matmul(functools.partial(product, a, b), 2 * size**3)
+    seconds = time_calls({name: matmul.call for name, matmul in found.items()}, "cpu", method)
+    return found[max(found, key=lambda name: found[name].flops / seconds[name])]
 
 
 def _onednn_linear(a: torch.Tensor, b: torch.Tensor) -> Any:
@@ -94,7 +101,8 @@ def _in_new_process(device: torch.device, backend: str, cache: str) -> dict[str,
     code = f"import sys, {__name__} as m; m.print_first_calls(*sys.argv[1:])"
     child = subprocess.run(
         [sys.executable, "-c", code, str(device), backend],
-        env=os.environ | {"WARPLOOM_CACHE_DIR": cache},
+        # NVRTC keeps a cache of its own, which would hide the compiler's time.
+        env=os.environ | {"WARPLOOM_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"},
         stdout=subprocess.PIPE,
         check=False,
     )

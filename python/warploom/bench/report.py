@@ -74,24 +74,30 @@ class Report:
             ["Case", *self.contenders, *map(str, self.ratios), *shares],
         )
 
-    def add(self, workload: Case, row: Row) -> None:
+    def add(self, workload: Case, row: Row, ceilings: dict[str, float] | None = None) -> None:
+        """`ceilings` were measured along with this row's passes."""
         self.rows[workload.name] = row
+        if ceilings:
+            self.ceiling = max(self.ceiling or 0, *ceilings.values())
 
-        def speed(contender: str, unit: float, style: str) -> str:
+        def speed(contender: str, units: dict[str, float], style: str) -> str:
             def text(pass_name: str) -> str:
                 cell = row.get(pass_name, {}).get(contender)
                 if cell is None or cell.seconds is None:
                     return ABSENT if cell is None else "cannot"
-                value = workload.flops(pass_name) / cell.seconds / unit
+                value = workload.flops(pass_name) / cell.seconds / units[pass_name]
                 return f"{value:{style if value >= 10 or '%' in style else '.1f'}}" + (
                     " (wrong)" if cell.problem else ""
                 )
 
             return self._by_pass(text)
 
-        speeds = [speed(name, self.unit[1], ".0f") for name in self.contenders]
+        ceilings = ceilings or dict.fromkeys(self.passes, self.ceiling or 1)
+        speeds = [
+            speed(name, dict.fromkeys(self.passes, self.unit[1]), ".0f") for name in self.contenders
+        ]
         ratios = [self._mean(ratio, [row]) for ratio in self.ratios]
-        shares = [speed(name, self.ceiling or 1, ".0%") for name in self._sharers()]
+        shares = [speed(name, ceilings, ".0%") for name in self._sharers()]
         print_row([workload.name, *speeds, *ratios, *shares])
 
     def _mean(self, ratio: Ratio, rows: Iterable[Row]) -> str:
