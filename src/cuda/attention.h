@@ -5,9 +5,10 @@
 
 namespace warploom::cuda {
 
-void attention_forward(Queue& queue, const AttentionProblem& problem,
-                       const AttentionResult& result);
-void attention_backward(Queue& queue, const AttentionProblem& problem,
-                        const AttentionResult& result, const AttentionGradients& gradients);
+// These take the caller's tensors, of any strides, and stage what the kernels cannot.
+
+void attention_forward(Queue& queue, const AttentionProblem& given, const AttentionResult& target);
+void attention_backward(Queue& queue, const AttentionProblem& given, const AttentionResult& saved,
+                        const AttentionGradients& targets);
 
 }  // namespace warploom::cuda

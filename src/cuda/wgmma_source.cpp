@@ -36,7 +36,8 @@ std::string statement(const Form& form, int width, const char* type) {
   return concat(R"(asm volatile("{ .reg .pred add; setp.ne.b32 add, %)", count,
                 ", 0; wgmma.mma_async.sync.aligned.m64n", width, "k16.f32.", type, '.', type, " {",
                 registers, "}, ", renumbered(form.operands, count), R"(; }" : )", outputs,
-                R"( : "r"(add), "l"(b), "n"(kTransposeA), "n"(kTransposeB), )", form.inputs, ");\n");
+                R"( : "r"(add), "l"(b), "n"(kTransposeA), "n"(kTransposeB), )", form.inputs,
+                ");\n");
 }
 
 std::string function(const Form& form, int width) {
