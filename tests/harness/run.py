@@ -175,10 +175,12 @@ def examine(backend, subject, only=None):
         attempt.faults.append(f"{stage} raised {type(error).__name__}: {message}")
         if not attempt.results or (backend.device == "cuda" and Watchdog.gpu_is_lost()):
             return attempt.results, attempt.faults
-    if trusts_out and backend.name != "fallback":
-        subject = given_the_output(subject, attempt.results["out"], attempt.seed)
     judged = {name: x for name, x in attempt.results.items() if only is None or name in only}
-    return attempt.results, [*attempt.faults, *violations(judged, subject, attempt.seed)]
+    wrong = list(violations(judged, subject, attempt.seed))
+    if wrong and trusts_out and backend.name != "fallback":
+        subject = given_the_output(subject, attempt.results["out"], attempt.seed)
+        wrong = list(violations(judged, subject, attempt.seed))
+    return attempt.results, [*attempt.faults, *wrong]
 
 
 def check(backend, subject, only=None):

@@ -19,7 +19,8 @@ class Backward {
         unit_(problem_, block),
         tiles_(problem_, block.panels, scratch.of_thread),
         sums_(problem_, call.most_keys, scratch.of_unit),
-        turn_(turn) {}
+        turn_(turn),
+        trusts_out_(problem_.q.dtype == DType::kFloat32 || call.most_keys > kTileKeys) {}
 
   void run() {
     for (int i = 0; i < block_.panels; ++i) {
@@ -36,7 +37,10 @@ class Backward {
 
     walk(*this, unit_, tiles_.states, block_.panels, &prefetcher_);
 
-    for (int i = 0; i < block_.panels; ++i) write_queries(tiles_.states[i]);
+    for (int i = 0; i < block_.panels; ++i) {
+      write_queries(tiles_.states[i]);
+      if (call_.sink_terms != nullptr) write_sink_terms(tiles_.states[i]);
+    }
     if (block_.ends_unit) {
       turn_.await_end();
       write_keys(call_.gradients.k, sums_.d_k, problem_.parts.scale);
@@ -54,7 +58,7 @@ class Backward {
     turn_.await(keys.end);
   }
 
-  void attend(const State& state) {
+  void attend(State& state) {
     const auto& held = state.held;
     const int first = state.sight.keys.begin, skipped = first - entered_.begin;
     const int keys = state.sight.keys.size(), rows = state.panel.rows;
@@ -90,9 +94,9 @@ class Backward {
     state.held.d_q_transposed.clear(q.width);
 
     state.statistics = {};
-    sum_deltas(state);
+    if (trusts_out_) sum_deltas(state);
     read_lse(state.panel, state.statistics);
-    if (call_.sink_terms != nullptr) write_sink_terms(state.panel, state.statistics);
+    if (problem_.parts.sinks != nullptr) weigh_sinks(state.panel, state.statistics);
   }
 
   /// Sums in the order of the weights' gradients. So where one key has all the weight, the two
@@ -125,16 +129,23 @@ class Backward {
     }
   }
 
-  /// A sink's value is zero, and so is the gradient of its weight.
-  void write_sink_terms(const Panel& panel, const RowStatistics& statistics) const {
+  void weigh_sinks(const Panel& panel, RowStatistics& statistics) const {
     for (int row = 0; row < panel.rows; ++row) {
       const Floats sink = splat(problem_.parts.sinks[panel.head[row]]);
-      const float weight = statistics.weights(sink, row / kLanes * kLanes)[row % kLanes];
-      call_.sink_terms[unit_.lse_index(panel, row)] = -weight * statistics.delta[row];
+      statistics.sink_weight[row] = statistics.weights(sink, row / kLanes * kLanes)[row % kLanes];
     }
   }
 
-  void differentiate(const State& state) const {
+  /// A sink's value is zero, and so is the gradient of its weight.
+  void write_sink_terms(const State& state) const {
+    const RowStatistics& statistics = state.statistics;
+    for (int row = 0; row < state.panel.rows; ++row) {
+      call_.sink_terms[unit_.lse_index(state.panel, row)] =
+          -statistics.sink_weight[row] * statistics.delta[row];
+    }
+  }
+
+  void differentiate(State& state) const {
     const Panel& panel = state.panel;
     const Interval keys = state.sight.keys;
     const TensorView& d_bias = call_.gradients.bias;
@@ -145,6 +156,7 @@ class Backward {
         .dropout = tiles_.dropout.factors(unit_, panel, keys),
         .cap_slopes = problem_.parts.softcap != 0 ? tiles_.scores.cap_slopes : Tile{},
         .d_bias = d_bias ? tiles_.d_bias : Tile{}};
+    if (!trusts_out_) add_deltas(tiles, state.statistics, panel.rows, keys.size());
     if (tiles.dropout.data == nullptr && tiles.cap_slopes.data == nullptr && !d_bias) {
       return softmax_gradient<Format, false>(tiles, state.statistics, panel.rows, keys.size());
     }
@@ -192,6 +204,9 @@ class Backward {
   const BackwardTiles<Format> tiles_;
   const KeySums sums_;
   Turn& turn_;
+  /// The rounding of a 16-bit `out` adds up in the gradient of a key that many queries see. Where
+  /// one tile holds all the keys, the deltas can do without it.
+  const bool trusts_out_;
   Interval entered_{};
   Prefetcher prefetcher_;
 };
