@@ -15,6 +15,7 @@ MARKERS = [
     "smoke: a quick subset that touches every part of attention, in both passes",
     "decode: attention over a cache, without gradients",
     "fallback: `backend` also takes the plain PyTorch fallback",
+    "capped: `backend` also takes the mma kernels within 99 KB, which have tiles of their own",
     "only_on(device): `backend` takes only the back ends of this device",
 ]
 GPU_TIMEOUT_SECONDS = 90
@@ -49,6 +50,7 @@ def pytest_generate_tests(metafunc):
             for backend in host_backends()
             if (only is None or backend.device in only.args)
             and (backend.name != "fallback" or test.get_closest_marker("fallback"))
+            and (backend.shared_memory_kb is None or test.get_closest_marker("capped"))
         ]
         metafunc.parametrize("backend", backends)
     if "device" in wanted:

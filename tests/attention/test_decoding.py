@@ -23,6 +23,7 @@ def random_lengths(count, longest):
     return tuple(random.Random(count).choices(range(longest + 1), k=count))
 
 
+@pytest.mark.capped
 def test_numbers_of_queries(backend):
     check_all(backend, [Decoding(queries=count) for count in (1, 2, 3, 4, 7, 8, 16)])
 
@@ -91,6 +92,7 @@ def test_parts_combine_with_a_cache(part, backend):
     check_all(backend, [case.but(**PARTS[part]) for case in cases])
 
 
+@pytest.mark.capped
 @pytest.mark.parametrize(
     ("head_size", "dtype"),
     [
@@ -107,6 +109,7 @@ def test_float32(backend):
     check_all(backend, [case.but(head_size=64, dtype=torch.float32) for case in (PAGED, MIXED)])
 
 
+@pytest.mark.capped
 @pytest.mark.fallback
 @pytest.mark.parametrize("kind", KINDS)
 def test_quantised_caches(kind, backend):
@@ -151,6 +154,7 @@ def test_quantised_calls_that_no_gpu_kernel_serves(backend):
     check_all(backend, [case.but(dtype=torch.float32), case.but(kind="int4", group_size=2)])
 
 
+@pytest.mark.capped
 @pytest.mark.parametrize("heads", [16, 128])
 def test_latent_attention(heads, backend):
     ragged = LATENT.but(keys=(200, 0, 1, 65), page_size=64)

@@ -7,7 +7,7 @@ import warploom as wl
 from harness.cases import Case
 from harness.run import assert_right, both_passes, check, placed
 
-pytestmark = pytest.mark.only_on("cuda")
+pytestmark = [pytest.mark.only_on("cuda"), pytest.mark.capped]
 
 RAGGED = Case(queries=(70, 0, 33), keys=(150, 20, 97), heads=2, kv_heads=1, right=0)
 WIDE = {

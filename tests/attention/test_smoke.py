@@ -6,7 +6,7 @@ import torch
 from harness.cases import Case
 from harness.run import check_all
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.capped]
 
 ONE_TILE = {"batch": 1, "heads": 1, "kv_heads": 1, "queries": 128, "keys": 128}
 SEVERAL_TILES = {"heads": 4, "kv_heads": 2, "queries": 300, "keys": 450}

@@ -7,6 +7,8 @@ from harness.cases import Case
 from harness.devices import cpu_threads
 from harness.run import check, check_all
 
+pytestmark = pytest.mark.capped
+
 WIDTHS = (16, 32, 64, 80, 96, 128, 160, 192, 256)
 EDGES = (1, 2, 3, 8, *(width + step for width in WIDTHS for step in (-1, 0, 1)))
 # Both orders pair the short with the long, so each edge meets each axis at little cost.
