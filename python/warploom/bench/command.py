@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import fnmatch
+import importlib
 import platform
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 import warploom as wl
-from warploom.bench import decoding, decoding_cases, fused, overheads, products, rowwise, saved
+from warploom.bench import decoding, decoding_cases, fused, overheads, saved
 from warploom.bench.compile_ahead import compile_ahead
 from warploom.bench.contenders import Contender, find_peers, ours
 from warploom.bench.measure import YARDSTICK, measure
@@ -22,7 +23,12 @@ from warploom.bench.workloads import PASS_COSTS, TABLES, Table
 PEERS = ("cudnn", "fa2", "efficient", "flex", "flash_attn", "fa3", "pytorch")
 UNITS = {"cuda": ("TFLOP/s", 1e12), "cpu": ("GFLOP/s", 1e9)}
 SERVING = decoding_cases.TABLES
-FAMILIES = {"rowwise": rowwise.TABLES, "products": products.TABLES}
+# Modules of this package whose `TABLES` holds `LayerTable`s.
+SUITES = (
+    "products",
+    "rowwise",
+)
+FAMILIES = {name: importlib.import_module(f"warploom.bench.{name}").TABLES for name in SUITES}
 OVERHEADS = {"host": ("cuda", "cpu"), "first-use": ("cuda",)}
 
 
@@ -49,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--passes", "by default forward and train", choices=PASS_COSTS)
     add_list("--threads", "counts of CPU threads; by default PyTorch's", type=_positive)
     parser.add_argument("--rounds", type=_positive, default=Method.rounds, help="turns for each")
+    parser.add_argument(
+        "--turn", type=_positive, default=20, metavar="MS", help="a turn's least length"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
 
 
@@ -138,7 +147,7 @@ def make_plan(arguments: argparse.Namespace) -> Plan:
         peers=[peers[name] for name in arguments.peers or peers if name in peers],
         layer_peers=[name for name in layer_peers if name in (arguments.peers or layer_peers)],
         backends=list(dict.fromkeys(arguments.backends)),
-        method=Method(rounds=arguments.rounds),
+        method=Method(arguments.rounds, arguments.turn / 1000, 2.5 * arguments.turn / 1000),
     )
 
 

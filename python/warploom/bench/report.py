@@ -8,6 +8,7 @@ from typing import Protocol
 from warploom.bench.measure import Cell, Row
 
 ABSENT = "-"
+_MANY_ROWS = 10  # Too many to find the worst by eye.
 
 
 class Case(Protocol):
@@ -112,11 +113,21 @@ class Report:
 
         return self._by_pass(text)
 
+    def _lowest(self, ratio: Ratio) -> str:
+        def text(pass_name: str) -> str:
+            values = ((ratio.of(row.get(pass_name, {})), case) for case, row in self.rows.items())
+            known = [(value, case) for value, case in values if value]
+            return "{:.2f} ({})".format(*min(known)) if known else ABSENT
+
+        return self._by_pass(text)
+
     def end(self) -> None:
         rows = self.rows.values()
         means = [self._mean(ratio, rows) for ratio in self.ratios]
         print_row(["**mean**", *[""] * len(self.contenders), *means, *[""] * len(self._sharers())])
         notes = [f"Mean of {ratio}: {self._mean(ratio, rows)}" for ratio in self.more_ratios]
+        if len(rows) >= _MANY_ROWS:
+            notes += [f"Lowest {ratio}: {self._lowest(ratio)}" for ratio in self.ratios]
         if self.ceiling:
             notes.append(
                 f"Best {self.ceiling_name}: {self.ceiling / self.unit[1]:.0f} {self.unit[0]}"
