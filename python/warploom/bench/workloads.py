@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from torch import Tensor
 LAYOUT_BLOCK = 128
 # Each pass's arithmetic, in forward passes.
 PASS_COSTS = {"forward": 1.0, "backward": 2.5, "train": 3.5}
+
+_SWEPT_HEAD_SIZES = (32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256)
+_SWEPT_MOST_FLOPS, _SWEPT_MOST_ELEMENTS = 1e12, 1 << 26
 
 
 class Operands(NamedTuple):
@@ -113,6 +117,29 @@ def _grid_point(head_size: int, length: int, causal: bool) -> Workload:
     return Workload(name, 16384 // length, length, length, heads, heads, head_size, causal=causal)
 
 
+def _random_shape(seed: int) -> Workload:
+    """Lengths and batches are log-uniform. Batch and heads are redrawn until it runs briefly."""
+    draw = random.Random(seed)
+
+    def log_uniform(least: int, most: int) -> int:
+        return round(math.exp(draw.uniform(math.log(least), math.log(most))))
+
+    head_size, length = draw.choice(_SWEPT_HEAD_SIZES), log_uniform(50, 20000)
+    causal, grouped = draw.random() < 0.5, draw.random() < 0.5
+    suffix, dtype = draw.choice((("fp16", torch.float16), ("bf16", torch.bfloat16)))
+    while True:
+        batch = log_uniform(1, 256)
+        kv_heads = draw.choice((1, 2, 4, 8) if grouped else (1, 2, 4, 6, 8, 12, 16, 20, 24, 32))
+        heads = kv_heads * (draw.choice((2, 3, 4, 7, 8)) if grouped else 1)
+        name = f"b{batch}-s{length}-h{heads}:{kv_heads}-d{head_size}-{suffix}{'-causal' * causal}"
+        shape = Workload(
+            name, batch, length, length, heads, kv_heads, head_size, dtype=dtype, causal=causal
+        )
+        elements = batch * length * heads * head_size
+        if shape.flops("forward") <= _SWEPT_MOST_FLOPS and elements <= _SWEPT_MOST_ELEMENTS:
+            return shape
+
+
 def _cpu_tables(name: str, workloads: list[Workload]) -> dict[str, Table]:
     return {
         f"{name}-{suffix}": Table(
@@ -165,6 +192,7 @@ TABLES = {
     "models": Table("cuda", _MODELS),
     "variants": Table("cuda", _VARIANTS),
     "patterns": Table("cuda", _PATTERNS),
+    "sweep": Table("cuda", [_random_shape(seed) for seed in range(100)]),
     "deterministic": Table(
         "cuda",
         [*(w for w in _GRID if w.queries == 4096), _MODELS[0]],
