@@ -15,7 +15,7 @@ from warploom._native import library
 def _or_why_not(describe: Callable[[], str]) -> str:
     try:
         return str(describe())
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         return f"none: {error}"
 
 
@@ -34,12 +34,14 @@ def _gpu(index: int) -> str:
     )
 
 
-def _cache() -> str:
-    folder = library.kernel_cache_folder()
+def describe_cache() -> str:
+    folder, capacity, entries, size, unusable = library.kernel_cache()
     if not folder:
         return "none: set WARPLOOM_CACHE_DIR"
-    sizes = [path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()]
-    return f"{folder} ({len(sizes)} files, {sum(sizes) / 1e6:.1f} MB)"
+    text = f"{folder} ({entries} kernels, {size / 2**20:.1f} of {capacity >> 20} MB)"
+    if unusable:
+        text += f"; {unusable} are ignored, being unreadable or open to another user's writes"
+    return text
 
 
 def _facts() -> Iterator[tuple[str, str]]:
@@ -55,7 +57,7 @@ def _facts() -> Iterator[tuple[str, str]]:
         yield "GPU", "none that PyTorch can use"
     yield "CUDA driver", _or_why_not(library.describe_driver)
     yield "NVRTC", _or_why_not(library.describe_nvrtc)
-    yield "kernel cache", _cache()
+    yield "kernel cache", _or_why_not(describe_cache)
     for name, value in sorted(os.environ.items()):
         if name.startswith("WARPLOOM_"):
             yield "setting", f"{name}={value}"

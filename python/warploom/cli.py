@@ -10,6 +10,7 @@ import warploom
 COMMANDS = {
     "info": "warploom._info",
     "bench": "warploom.bench.command",
+    "precompile": "warploom._precompile",
 }
 
 

@@ -4,7 +4,6 @@
 
 #include "binding/ffi.h"
 #include "core/check.h"
-#include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/nvrtc.h"
 #include "warploom/version.h"
@@ -25,7 +24,5 @@ WARPLOOM_BIND(describe_driver) {
 }
 
 WARPLOOM_BIND(describe_nvrtc) { return cuda::describe_nvrtc(); }
-
-WARPLOOM_BIND(kernel_cache_folder) { return cuda::kernel_cache_folder(); }
 
 }  // namespace warploom::binding

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 #include <filesystem>
 #include <map>
@@ -168,10 +167,10 @@ TEST_F(GpuKernels, TheCacheHoldsOneEntryForEachKernelAndArchitecture) {
 
   const std::string first = cuda::cached_binary(small_kernel(), 80);
   const fs::path entry = *fs::directory_iterator(folder);
-  const auto long_ago = fs::last_write_time(entry) - std::chrono::hours(1);
-  fs::last_write_time(entry, long_ago);
+  fs::create_hard_link(entry, fs::path(folder) / "link");
   EXPECT_EQ(cuda::cached_binary(small_kernel(), 80), first);
-  EXPECT_EQ(fs::last_write_time(entry), long_ago) << "it was compiled again";
+  EXPECT_EQ(fs::hard_link_count(entry), 2U) << "it was compiled again";
+  fs::remove(fs::path(folder) / "link");
   EXPECT_NE(cuda::cached_binary(small_kernel(), 86), first);
   cuda::cached_binary(small_kernel().with({{"kAnother", 1}}), 80);
   EXPECT_EQ(entries(), 3);

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "core/check.h"
-#include "cuda/runtime/disk_cache.h"
+#include "cuda/runtime/files.h"
+#include "cuda/runtime/kernel_list.h"
 
 namespace warploom::cuda {
 namespace {
@@ -15,10 +16,8 @@ namespace {
 SourceFile main_file(const Kernel& kernel) {
   std::string text = "namespace warploom {\n";
   for (const Constant& constant : kernel.constants()) {
-    const char* flag = constant.value != 0 ? "true" : "false";
-    text += constant.is_flag
-                ? concat("constexpr bool ", constant.name, " = ", flag, ";\n")
-                : concat("constexpr int ", constant.name, " = ", constant.value, ";\n");
+    text += concat("constexpr ", constant.is_flag ? "bool " : "int ", constant.name, " = ",
+                   constant.literal(), ";\n");
   }
   return {kernel.entry(), concat(text, "}\n#include \"", kernel.file(), "\"\n")};
 }
@@ -53,6 +52,12 @@ const std::string& toolchain_key() {
   return key;
 }
 
+std::string key_for(const Kernel& kernel, int architecture) {
+  std::string key = toolchain_key() + main_file(kernel).text;
+  for (const std::string& option : options_for(architecture)) key += option + '\n';
+  return key;
+}
+
 }  // namespace
 
 std::string describe(const Kernel& kernel) {
@@ -72,13 +77,30 @@ Compiled compile(const Kernel& kernel, int architecture) {
 }
 
 std::string cached_binary(const Kernel& kernel, int architecture) {
-  std::string key = toolchain_key() + main_file(kernel).text;
-  for (const std::string& option : options_for(architecture)) key += option + '\n';
-  const DiskCache cache(kernel_cache_folder());
+  if (const std::string list = environment("WARPLOOM_RECORD"); !list.empty()) {
+    record_kernel(list, kernel, architecture);
+  }
+  const std::string key = key_for(kernel, architecture);
+  const DiskCache cache = DiskCache::from_environment();
   if (std::optional<std::string> found = cache.find(key)) return *std::move(found);
   std::string binary = compile(kernel, architecture).binary;
-  cache.store(key, binary);
+  cache.store(key, binary);  // A failure only costs the next process a compilation.
   return binary;
+}
+
+bool is_cached(const Kernel& kernel, int architecture, const DiskCache& cache) {
+  return cache.find(key_for(kernel, architecture)).has_value();
+}
+
+bool precompile(const Kernel& kernel, int architecture, const DiskCache& cache) {
+  const std::string key = key_for(kernel, architecture);
+  const std::optional<std::string> found = cache.find(key);
+  // An entry that was found may be private, and is then stored again.
+  if (found && !cache.world_readable) return false;
+  if (const auto error = cache.store(key, found ? *found : compile(kernel, architecture).binary)) {
+    throw std::system_error(error, concat("could not store a kernel in ", cache.folder));
+  }
+  return !found;
 }
 
 }  // namespace warploom::cuda

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <initializer_list>
 #include <span>
+#include <string>
 
 namespace warploom::cuda {
 
@@ -16,12 +17,20 @@ struct Constant {
   Constant() = default;
   Constant(const char* name, int value) : name(name), value(value) {}
   Constant(const char* name, bool value) : name(name), value(value ? 1 : 0), is_flag(true) {}
+
+  /// The value, as C++ spells it.
+  std::string literal() const {
+    if (is_flag) return value != 0 ? "true" : "false";
+    return std::to_string(value);
+  }
 };
 
 /// One specialisation of a device kernel. Building and finding one allocates nothing, since every
-/// launch does both. Its strings must be literals.
+/// launch does both. The strings of one that is launched must be literals.
 class Kernel {
  public:
+  static constexpr std::size_t kMaxConstants = 40;
+
   /// `file` lies under src/, and defines `extern "C" __global__ void entry(Params)`.
   Kernel(const char* file, const char* entry, std::initializer_list<Constant> constants = {})
       : file_(file), entry_(entry) {
@@ -38,8 +47,6 @@ class Kernel {
   std::span<const Constant> constants() const { return {constants_.data(), count_}; }
 
  private:
-  static constexpr std::size_t kMaxConstants = 40;
-
   const char* file_;
   const char* entry_;
   std::array<Constant, kMaxConstants> constants_{};

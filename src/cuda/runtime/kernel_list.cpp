@@ -1,0 +1,147 @@
+#include "cuda/runtime/kernel_list.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <optional>
+#include <span>
+#include <system_error>
+
+#include "core/check.h"
+#include "cuda/runtime/files.h"
+#include "cuda/runtime/sources.h"
+#include "warploom/version.h"
+
+namespace warploom::cuda {
+namespace {
+
+constexpr std::string_view kFormat = "warploom kernel list 1";
+constexpr std::string_view kArchitecturePrefix = "sm_";
+
+/// Another version plans other kernels, so its list would fill the cache with useless ones.
+std::string header() { return concat(kFormat, " for version ", version()); }
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> pieces;
+  while (!text.empty()) {
+    const std::size_t end = std::min(text.find(separator), text.size());
+    pieces.push_back(text.substr(0, end));
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return pieces;
+}
+
+/// For a message: short, and with nothing that a terminal would obey.
+std::string shown(std::string_view text) {
+  constexpr std::size_t kLongest = 60;
+  std::string start(text.substr(0, kLongest));
+  std::ranges::replace_if(
+      start, [](unsigned char letter) { return letter < ' ' || letter > '~'; }, '?');
+  return concat('\'', start, text.size() > kLongest ? "...'" : "'");
+}
+
+bool is_name(std::string_view word) {
+  return !word.empty() && std::ranges::all_of(word, [](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_';
+  });
+}
+
+std::optional<int> integer(std::string_view word) {
+  int value = 0;
+  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
+  if (error != std::errc{} || end != word.data() + word.size()) return std::nullopt;
+  return value;
+}
+
+std::string line_for(const Kernel& kernel, int architecture) {
+  std::string line =
+      concat(kArchitecturePrefix, architecture, ' ', kernel.file(), ' ', kernel.entry());
+  for (const Constant& constant : kernel.constants()) {
+    line += concat(' ', constant.name, '=', constant.literal());
+  }
+  return line;
+}
+
+}  // namespace
+
+ListedKernel::ListedKernel(std::string_view line) {
+  const std::vector<std::string_view> words = split(line, ' ');
+  require(words.size() >= 3 && words.size() - 3 <= Kernel::kMaxConstants, shown(line),
+          " needs an architecture, a file, a kernel and at most ", Kernel::kMaxConstants,
+          " constants");
+  const std::string_view target = words[0], file = words[1], entry = words[2];
+  if (target.starts_with(kArchitecturePrefix)) {
+    architecture_ = integer(target.substr(kArchitecturePrefix.size())).value_or(0);
+  }
+  require(architecture_ > 0, shown(target), " is not an architecture, such as sm_90");
+  require(std::ranges::binary_search(device_sources(), file, {}, &SourceFile::name), shown(file),
+          " is not one of warploom's kernel files");
+  require(is_name(entry), shown(entry), " is not a kernel's name");
+  kernel_ = Kernel(keep(file), keep(entry));
+
+  for (const std::string_view word : std::span(words).subspan(3)) {
+    const std::string_view name = word.substr(0, word.find('='));
+    const std::string_view value = word.substr(std::min(name.size() + 1, word.size()));
+    const std::optional<int> number = integer(value);
+    require(
+        name.starts_with('k') && is_name(name) && (number || value == "true" || value == "false"),
+        shown(word), " is not a constant, such as kHeadSize=64 or kPaged=true");
+    kernel_.with({number ? Constant(keep(name), *number) : Constant(keep(name), value == "true")});
+  }
+}
+
+void record_kernel(const std::filesystem::path& path, const Kernel& kernel, int architecture) {
+  const auto refuse = [&](const std::string& reason) {
+    fail<InvalidArgument>("could not record a kernel in ", path, " (WARPLOOM_RECORD): ", reason);
+  };
+  const File file(path, O_RDWR | O_CREAT | O_APPEND, 0666);
+  if (!file) refuse(std::generic_category().message(errno));
+  if (!S_ISREG(file.status().st_mode)) refuse("it is not a plain file");
+  // Where a file system has no locks, racing processes only repeat lines.
+  while (flock(file.descriptor(), LOCK_EX) != 0 && errno == EINTR) {
+  }
+  const std::string list = file.read();
+  if (!list.empty() && !list.starts_with(header() + '\n')) {
+    refuse(concat("it does not begin with '", header(), "'. Name a new file"));
+  }
+  const std::string line = line_for(kernel, architecture) + '\n';
+  if (list.find('\n' + line) != std::string::npos) return;
+  if (file.write(concat(list.empty() ? header() : "", list.ends_with('\n') ? "" : "\n", line))) {
+    return;
+  }
+  std::string reason = std::generic_category().message(errno);
+  if (ftruncate(file.descriptor(), std::ssize(list)) != 0) reason += ", and its last line is cut";
+  refuse(reason);
+}
+
+std::vector<std::string> kernel_lines(std::string_view list, std::string_view name) {
+  std::vector<std::string_view> lines = split(list, '\n');
+  for (std::string_view& line : lines) {
+    if (line.ends_with('\r')) line.remove_suffix(1);
+  }
+  const std::string ours = header();
+  const std::string_view first = lines.empty() ? "" : lines.front();
+  require(first == ours, name, " begins with ", shown(first), ", but needs '", ours,
+          "'. Record a list by running with WARPLOOM_RECORD set to a new file");
+
+  std::vector<std::string> kernels;
+  for (int number = 1; const std::string_view line : lines) {
+    try {
+      // The header may come again, where lists were joined.
+      if (!line.empty() && !line.starts_with('#') && line != ours) {
+        const ListedKernel listed(line);
+        kernels.push_back(line_for(listed.kernel(), listed.architecture()));
+      }
+    } catch (const InvalidArgument& error) {
+      fail<InvalidArgument>(name, ", line ", number, ": ", error.what());
+    }
+    ++number;
+  }
+  return kernels;
+}
+
+}  // namespace warploom::cuda
