@@ -7,4 +7,5 @@ strides    ways to lay a tensor in memory
 poison     NaN in new outputs and scratch, and guards around outputs
 run        wl.attention against the oracle: `check` and `check_all`
 devices    the back ends of this host, and a GPU that hangs or faults
+families   calls that launch every GPU kernel, for the sanitizer and the search for races
 """
