@@ -2,8 +2,10 @@ VENV ?= .venv
 PYTHON ?= $(abspath $(VENV))/bin/python
 JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 # Finds the package without installing it, for a machine that got the build from elsewhere.
-HOST_PYTHON ?= PYTHONPATH=$(CURDIR)/python:$(CURDIR)/compat$${PYTHONPATH:+:$$PYTHONPATH} \
-               $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
+HOST_ENV = PYTHONPATH=$(CURDIR)/python:$(CURDIR)/compat$${PYTHONPATH:+:$$PYTHONPATH}
+HOST_INTERPRETER = $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
+HOST_PYTHON ?= $(HOST_ENV) $(HOST_INTERPRETER)
+WORKERS = $$($(HOST_PYTHON) -c 'import xdist; print("-n", min($(JOBS), 16))' 2>/dev/null)
 
 export PATH := $(dir $(PYTHON)):$(PATH)
 # Lets checkouts in different folders share one cache.
@@ -11,8 +13,11 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 CPP = $(shell find include src tests tools examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 TIDY ?= $(filter %.cpp,$(CPP))
+SANITIZED = $(CURDIR)/build/sanitized
+SANITIZED_TESTS ?= tests/attention tests/rowwise tests/test_merge.py tests/test_rope.py
 
-.PHONY: build library demo test test-cpp test-python test-gpu lint tidy format clean
+.PHONY: build library demo test test-cpp test-python test-gpu test-large memcheck sanitize \
+        wheels test-wheels lint tidy format clean
 .NOTPARALLEL:
 
 build: $(VENV)/installed library
@@ -35,19 +40,51 @@ demo: build
 test: build lint tidy test-cpp test-python
 
 # GPU kernels are compiled by PyTorch's NVRTC, as they are for its users, or else by the system's.
-test-cpp: export WARPLOOM_NVRTC ?= \
+test-cpp sanitize: export WARPLOOM_NVRTC ?= \
   $(firstword $(wildcard $(abspath $(VENV))/lib/*/site-packages/nvidia/*/lib/libnvrtc.so.1[23]))
 test-cpp: build/build.ninja
 	cmake --build build -j $(JOBS) --target warploom_tests
 	build/warploom_tests --gtest_brief=1
 
 test-python:
-	$(HOST_PYTHON) -m pytest -q $(PYTEST_FLAGS)
+	$(HOST_PYTHON) -m pytest -q $(WORKERS) $(PYTEST_FLAGS)
 
 test-gpu:
 	$(HOST_PYTHON) -c 'import torch, warploom; assert torch.cuda.is_available(), "no CUDA GPU"'
-	$(HOST_PYTHON) -m pytest -q -m gpu $(PYTEST_FLAGS) \
-	  $$($(HOST_PYTHON) -c 'import xdist; print("-n", min($(JOBS), 16))' 2>/dev/null)
+	$(HOST_PYTHON) -m pytest -q -m gpu $(WORKERS) $(PYTEST_FLAGS)
+
+test-large:
+	WARPLOOM_TEST_LARGE=1 $(HOST_PYTHON) -m pytest -q tests/reliability/test_sizes.py $(PYTEST_FLAGS)
+
+# Without the variable, an overrun would land in memory that PyTorch's allocator holds.
+memcheck:
+	cd tests && PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(HOST_ENV) \
+	  compute-sanitizer --tool memcheck --error-exitcode 1 $(HOST_INTERPRETER) -m harness.families
+
+# Python is not built with ASan, so its runtime is preloaded, and the C++ library that it wraps too.
+sanitize: $(VENV)/installed
+	cmake -S . -B $(SANITIZED) -G Ninja -DWARPLOOM_BINDING=ON -DWARPLOOM_TESTS=ON \
+	  -DPython_EXECUTABLE=$(PYTHON) -DWARPLOOM_PACKAGE_DIR=$(SANITIZED)/python/warploom \
+	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1' \
+	  -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
+	cmake --build $(SANITIZED) -j $(JOBS) --target warploom_tests warploom_binding
+	$(SANITIZED)/warploom_tests --gtest_brief=1
+	tar -c --exclude=lib python | tar -x -C $(SANITIZED)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(SANITIZED)/python:$(CURDIR)/compat \
+	  $(PYTHON) -m pytest -q --capture=sys $(SANITIZED_TESTS) $(PYTEST_FLAGS)
+
+# Each wheel is built from its source archive. Two libraries stay out of warploom's: PyTorch loads
+# libgomp, and a second copy would start a second pool of threads; apache-tvm-ffi loads its own.
+wheels: $(VENV)/installed
+	rm -rf dist
+	$(PYTHON) -m build --outdir dist .
+	$(PYTHON) -m build --outdir dist compat
+	auditwheel repair --exclude libgomp.so.1 --exclude libtvm_ffi.so -w dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
+
+test-wheels: wheels
+	tools/try_install.sh $(CURDIR)/dist/*.whl
 
 lint:
 	@echo clang-format; clang-format --dry-run --Werror $(CPP)
@@ -66,4 +103,4 @@ format:
 	ruff format --quiet
 
 clean:
-	rm -rf build python/warploom/lib
+	rm -rf build dist python/warploom/lib

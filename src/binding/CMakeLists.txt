@@ -14,6 +14,8 @@ set_target_properties(warploom_binding PROPERTIES SKIP_BUILD_RPATH ON)
 if(SKBUILD)
   install(TARGETS warploom_binding DESTINATION warploom/lib)
 else()
+  set(WARPLOOM_PACKAGE_DIR ${PROJECT_SOURCE_DIR}/python/warploom CACHE PATH
+    "The Python package that gets the binding")
   set_target_properties(warploom_binding PROPERTIES
-    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/warploom/lib)
+    LIBRARY_OUTPUT_DIRECTORY ${WARPLOOM_PACKAGE_DIR}/lib)
 endif()
