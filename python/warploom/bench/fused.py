@@ -15,7 +15,7 @@ from warploom.bench.measure import Cell, Row, summary
 from warploom.bench.report import Ratio, Report
 from warploom.bench.timing import Method, Timer, capturable, make_timer, race
 
-PEERS = ("eager", "compile")
+PEERS = ("eager", "compile", "builtin")
 OURS = "warploom"
 
 Function = Callable[..., Tensor | Sequence[Tensor]]
@@ -30,7 +30,8 @@ class Layer:
     plain: Function
     ours: Function
     work: Mapping[str, float]  # Operations or bytes, for each pass that the layer has.
-    peers: Sequence[str] = PEERS
+    peers: Sequence[str] = ("eager", "compile")
+    builtin: Function | None = None  # For that peer: PyTorch's own kernel for a packed format.
     backend: str | None = None  # To force.
     tolerance: float = 2e-2  # For the norm of a difference, over that of eager's result.
 
@@ -41,6 +42,8 @@ class Layer:
         return wl.use_backend(self.backend) if self.backend else contextlib.nullcontext()
 
     def contender(self, name: str) -> Function:
+        if name == "builtin" and self.builtin:
+            return self.builtin
         if name != "compile":
             return self.ours if name == OURS else self.plain
         torch.compiler.reset()  # Rows share their code, and would exhaust its recompilations.
@@ -157,8 +160,9 @@ class Runner:
         }
 
     def run(self, title: str, table: LayerTable) -> None:
-        ratios = [Ratio(OURS, (peer,)) for peer in self.peers]
-        report = Report(title, table.passes, [*self.peers, OURS], ratios, [], table.unit)
+        peers = [peer for peer in self.peers if any(peer in row.peers for row in table.workloads)]
+        ratios = [Ratio(OURS, (peer,)) for peer in peers]
+        report = Report(title, table.passes, [*peers, OURS], ratios, [], table.unit)
         if table.ceiling:
             report.ceiling_name, measure_ceiling = table.ceiling
             report.ceiling, report.sharers = measure_ceiling(self.device, self.method), [OURS]
