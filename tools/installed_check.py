@@ -50,11 +50,12 @@ def check_attention(device: str) -> None:
 
 
 def check_modules(package: str) -> None:
-    """Each is installed, and imports with nothing but the required dependencies."""
+    """Each public one is installed, and imports with nothing but the required dependencies."""
     root = importlib.import_module(package)
     assert Path(root.__path__[0]).is_relative_to(sysconfig.get_path("platlib")), root
     for module in pkgutil.walk_packages(root.__path__, f"{package}."):
-        if not module.name.endswith("__main__"):
+        # Private modules may need an extra, and public ones import those that they use.
+        if "._" not in module.name:
             importlib.import_module(module.name)
     print(package, importlib.metadata.version(package))
 

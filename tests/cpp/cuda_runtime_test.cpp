@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <string>
+#include <vector>
 
 #include "cuda/runtime/gpu.h"
 #include "cuda/runtime/nvrtc.h"
@@ -8,6 +10,17 @@
 
 namespace warploom::cuda {
 namespace {
+
+TEST(Sources, OfAKernelAreWhatItIncludesAtAnyDepth) {
+  const std::vector<SourceFile> files = sources_of("cuda/kernels/copy/copy.cuh");
+  const auto count = [&](const char* name) {
+    return std::ranges::count(files, name, &SourceFile::name);
+  };
+  EXPECT_EQ(count("cuda/kernels/copy/copy.cuh"), 1);
+  EXPECT_EQ(count("core/portable/base.h"), 1);
+  EXPECT_EQ(count("generated/wgmma.cuh"), 0);
+  EXPECT_TRUE(sources_of("absent.cuh").empty());
+}
 
 TEST(Nvrtc, SaysWhatToInstallWhenItIsMissing) {
   try {

@@ -39,21 +39,19 @@ std::vector<std::string> options_for(int architecture) {
           "--diag-suppress=177", "--ptxas-options=-v"};
 }
 
-/// What all of the process's kernels have in common: the compiler and the headers.
-const std::string& toolchain_key() {
-  static const std::string key = [] {
-    std::string files;
-    for (const SourceFile& file : device_sources()) files += file.name + '\0' + file.text + '\0';
-    // NVRTC does not tell its patch level, but the library's size does.
+/// It covers only the files that the kernel includes, so an edit or an upgrade spares the others.
+std::string key_for(const Kernel& kernel, int architecture) {
+  // NVRTC does not tell its patch level, but the library's size does.
+  static const std::string compiler = [] {
     std::error_code ignored;
     return concat("NVRTC ", nvrtc().version(), ' ',
-                  std::filesystem::file_size(nvrtc().path(), ignored), '\n', digest(files), '\n');
+                  std::filesystem::file_size(nvrtc().path(), ignored));
   }();
-  return key;
-}
-
-std::string key_for(const Kernel& kernel, int architecture) {
-  std::string key = toolchain_key() + main_file(kernel).text;
+  std::string files;
+  for (const SourceFile& file : sources_of(kernel.file())) {
+    files += file.name + '\0' + file.text + '\0';
+  }
+  std::string key = concat(compiler, '\n', digest(files), '\n', main_file(kernel).text);
   for (const std::string& option : options_for(architecture)) key += option + '\n';
   return key;
 }
@@ -73,7 +71,7 @@ std::string describe(const Kernel& kernel) {
 }
 
 Compiled compile(const Kernel& kernel, int architecture) {
-  return nvrtc().compile(main_file(kernel), device_sources(), options_for(architecture));
+  return nvrtc().compile(main_file(kernel), sources_of(kernel.file()), options_for(architecture));
 }
 
 std::string cached_binary(const Kernel& kernel, int architecture) {

@@ -78,7 +78,7 @@ ListedKernel::ListedKernel(std::string_view line) {
     architecture_ = integer(target.substr(kArchitecturePrefix.size())).value_or(0);
   }
   require(architecture_ > 0, shown(target), " is not an architecture, such as sm_90");
-  require(std::ranges::binary_search(device_sources(), file, {}, &SourceFile::name), shown(file),
+  require(std::ranges::count(device_sources(), file, &SourceFile::name) > 0, shown(file),
           " is not one of warploom's kernel files");
   require(is_name(entry), shown(entry), " is not a kernel's name");
   kernel_ = Kernel(keep(file), keep(entry));

@@ -25,6 +25,22 @@ std::vector<SourceFile> sources_under(const fs::path& root) {
   return files;
 }
 
+/// It ignores conditions, and so may gather a file too many. A name that is none of ours is for the
+/// host compiler, or else NVRTC reports it.
+void gather(std::string_view name, std::vector<SourceFile>& gathered) {
+  constexpr std::string_view kInclude = "#include \"";
+  const auto file = std::ranges::find(device_sources(), name, &SourceFile::name);
+  if (file == device_sources().end() || std::ranges::count(gathered, name, &SourceFile::name) > 0) {
+    return;
+  }
+  gathered.push_back(*file);
+  const std::string_view text = file->text;
+  for (std::size_t at = text.find(kInclude); at != text.npos; at = text.find(kInclude, at)) {
+    at += kInclude.size();
+    gather(text.substr(at, text.find('"', at) - at), gathered);
+  }
+}
+
 }  // namespace
 
 const std::vector<SourceFile>& device_sources() {
@@ -32,10 +48,15 @@ const std::vector<SourceFile>& device_sources() {
     const std::string root = environment("WARPLOOM_KERNEL_DIR");
     std::vector<SourceFile> files = root.empty() ? embedded_sources() : sources_under(root);
     files.push_back({"generated/wgmma.cuh", wgmma_instructions()});
-    std::ranges::sort(files, {}, &SourceFile::name);
     return files;
   }();
   return sources;
+}
+
+std::vector<SourceFile> sources_of(std::string_view name) {
+  std::vector<SourceFile> gathered;
+  gather(name, gathered);
+  return gathered;
 }
 
 }  // namespace warploom::cuda

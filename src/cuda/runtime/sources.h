@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace warploom::cuda {
@@ -13,8 +14,11 @@ struct SourceFile {
 /// The files of src/cuda/kernels and src/core/portable, as the build found them.
 std::vector<SourceFile> embedded_sources();
 
-/// Every header that a kernel may include, in order of name. If WARPLOOM_KERNEL_DIR names a
+/// Every header that a kernel may include. If WARPLOOM_KERNEL_DIR names a
 /// checkout's src/ folder, its files stand in for the embedded ones.
 const std::vector<SourceFile>& device_sources();
+
+/// The device source of this name, and all that it includes at any depth. Empty if there is none.
+std::vector<SourceFile> sources_of(std::string_view name);
 
 }  // namespace warploom::cuda
