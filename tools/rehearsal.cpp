@@ -149,6 +149,10 @@ cuda::Rehearsal rehearse(const Words& words) {
     rehearse_rowwise(words, dtype_named(words.text("dtype", "bf16")), queue);
     return rehearsal;
   }
+  if (words.has("operands")) {
+    rehearse_operands(words, dtype_named(words.text("dtype", "bf16")), queue);
+    return rehearsal;
+  }
   if (words.has("product")) {
     rehearse_product(words, dtype_named(words.text("dtype", "bf16")), queue);
     return rehearsal;

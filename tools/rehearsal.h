@@ -17,6 +17,7 @@ constexpr const char* kCallWords = R"(
   bias=same|f32|bool  bias_gradient  softcap  alibi  sinks  dropout
   product=linear|gate|gate_gradient|newton_schulz, in place of attention (backend=hopper forces it):
   rows=4096  columns=4096  depth=4096  activation=<number>  biased  transposed
+  operands=int8|fp8|sparse24, with rows, columns, depth, biased, transposed and rule=<number>
   rowwise=rms_norm|layer_norm|softmax|log_softmax|cross_entropy|bias_activation|gate|index_add,
   in place of attention, with rows, columns, activation, dropout, causal, strided and deterministic
 )";
@@ -39,6 +40,9 @@ cuda::Gpu imaginary_gpu(int architecture);
 
 /// Plans the call on `queue`, if it is a `product=`.
 void rehearse_product(const Words& call, DType dtype, cuda::Queue& queue);
+
+/// Plans the preparation of the operands and their product, if the call is an `operands=`.
+void rehearse_operands(const Words& call, DType dtype, cuda::Queue& queue);
 
 /// Plans both passes on `queue`, if the call is a `rowwise=`.
 void rehearse_rowwise(const Words& call, DType dtype, cuda::Queue& queue);

@@ -24,10 +24,12 @@ target_sources(warploom_objects PRIVATE
   attention.cpp
   attention/plan.cpp
   attention/schedule.cpp
+  eight_bit.cpp
   float_sums.cpp
   instruction_set.cpp
   merge.cpp
   rope.cpp
   rowwise.cpp
+  sparse24.cpp
   threads.cpp)
-warploom_add_simd_sources(warploom_objects attention/kernels.cpp rowwise/kernels.cpp)
+warploom_add_simd_sources(warploom_objects attention/kernels.cpp eight_bit/kernels.cpp rowwise/kernels.cpp)

@@ -10,10 +10,14 @@ namespace {
 /// Below this, cuBLAS wins with its smaller tiles and by splitting the depth.
 constexpr double kLeastEfficiency = 0.75;
 
+bool is_able(const Queue& queue, const Product& product) {
+  return queue.context().settings.gpu_backend != GpuBackend::kMma &&
+         can_multiply(queue.gpu(), product);
+}
+
 bool is_chosen(const Queue& queue, const Product& product, bool saves_work) {
-  const GpuBackend forced = queue.context().settings.gpu_backend;
-  if (forced == GpuBackend::kMma || !can_multiply(queue.gpu(), product)) return false;
-  return forced == GpuBackend::kHopper ||
+  if (!is_able(queue, product)) return false;
+  return queue.context().settings.gpu_backend == GpuBackend::kHopper ||
          (saves_work && choose_tiling(queue.gpu(), product).efficiency >= kLeastEfficiency);
 }
 
@@ -95,6 +99,12 @@ Plan multiply_or_decline(Queue& queue, const Product& product) {
   const bool is_plain =
       product.activation == Activation::kNone && product.a.size() == 1 && product.b.size() == 1;
   if (!is_chosen(queue, product, !is_plain)) return Plan::kLibrary;
+  multiply(queue, product);
+  return Plan::kKernel;
+}
+
+Plan multiply_if_able(Queue& queue, const Product& product) {
+  if (!is_able(queue, product)) return Plan::kLibrary;
   multiply(queue, product);
   return Plan::kKernel;
 }

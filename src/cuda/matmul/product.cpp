@@ -10,19 +10,19 @@ namespace {
 using namespace matmul;
 
 constexpr int kHopper = 90;
-constexpr int kElementBytes = 2, kAlignedElements = 8;
+constexpr int kAlignment = 16, kResultBytes = 2, kAlignedElements = kAlignment / kResultBytes;
 /// Keeps the sum of an axis's parts, and so every coordinate, in an int.
 constexpr std::int64_t kMaxSize = 1 << 27;
 constexpr std::int64_t kMaxTiles = 1 << 30;
 constexpr int kBandsPerSweep = 8;
 
 bool is_aligned(const void* data) {
-  return reinterpret_cast<std::uintptr_t>(data) % (kAlignedElements * kElementBytes) == 0;
+  return reinterpret_cast<std::uintptr_t>(data) % kAlignment == 0;
 }
 
-bool has_aligned_rows(const Matrix& matrix) {
+bool has_aligned_rows(const Matrix& matrix, int element_bytes = kResultBytes) {
   return is_aligned(matrix.data) && matrix.column_stride == 1 && matrix.row_stride > 0 &&
-         (matrix.row_stride | matrix.batch_stride) % kAlignedElements == 0;
+         (matrix.row_stride | matrix.batch_stride) * element_bytes % kAlignment == 0;
 }
 
 /// An operand's first matrix decides for its whole grid.
@@ -32,22 +32,61 @@ Matrix as_stored(const Matrix& matrix, bool transposed) {
   return transposed ? matrix.transposed() : matrix;
 }
 
-bool can_load(std::span<const Matrix> grid) {
+/// Which of the product's matrices lie column by column.
+struct Transposed {
+  bool a, b, out;
+
+  explicit Transposed(const Product& product)
+      : a(product.kind == OperandKind::kDense && is_transposed(product.a)),
+        b(is_eight_bit(product.kind) || is_transposed(product.b)),
+        out(product.kind == OperandKind::kSparse && is_transposed(product.out)) {}
+};
+
+DType operand_dtype(const Product& product) {
+  return is_eight_bit(product.kind) ? DType::kUInt8 : product.dtype;
+}
+
+bool has_usable_size(const Matrix& matrix) {
+  return lesser(matrix.rows, matrix.columns) > 0 &&
+         greater(matrix.rows, matrix.columns) <= kMaxSize;
+}
+
+bool can_load(const Product& product, std::span<const Matrix> grid, bool transposed) {
   return std::ranges::all_of(grid, [&](const Matrix& matrix) {
-    return lesser(matrix.rows, matrix.columns) > 0 &&
-           greater(matrix.rows, matrix.columns) <= kMaxSize &&
-           has_aligned_rows(as_stored(matrix, is_transposed(grid)));
+    return has_usable_size(matrix) &&
+           has_aligned_rows(as_stored(matrix, transposed), size_of(operand_dtype(product)));
   });
+}
+
+bool can_load_operands(const Product& product) {
+  const Transposed transposed(product);
+  const bool a = product.kind == OperandKind::kSparse
+                     ? has_usable_size(product.a[0]) && is_aligned(product.sparse_a.values) &&
+                           is_aligned(product.sparse_a.positions)
+                     : can_load(product, product.a, transposed.a);
+  return a && can_load(product, product.b, transposed.b) && is_aligned(product.column_scales);
 }
 
 bool suits_epilogue(const Matrix& matrix) {
   return matrix.data == nullptr || has_aligned_rows(matrix);
 }
 
+bool can_store(const Product& product) {
+  if (Transposed(product).out) {
+    return product.out[0].rows % kAlignedElements == 0 &&
+           has_aligned_rows(product.out[0].transposed()) && product.biases[0].data == nullptr;
+  }
+  const auto has_whole_runs = [](const Matrix& b) { return b.columns % kAlignedElements == 0; };
+  return std::ranges::all_of(product.b, has_whole_runs) &&
+         std::ranges::all_of(product.out, suits_epilogue);
+}
+
 Rows rows_of(const Matrix& matrix) { return {matrix.data, matrix.row_stride, matrix.batch_stride}; }
 
 Addend addend_of(const Product& product) {
+  if (is_eight_bit(product.kind)) return Addend::kScales;
   if (product.addend.data != nullptr) return Addend::kMatrix;
+  if (product.row_bias.data != nullptr) return Addend::kRowBias;
   const bool biased = product.biases[0].data != nullptr || product.biases[1].data != nullptr;
   return biased ? Addend::kBias : Addend::kNone;
 }
@@ -65,34 +104,41 @@ Kernel kernel_of(Epilogue epilogue) {
 
 TensorMap map_of(Queue& queue, const Product& product, const Matrix& stored, int box_rows) {
   const auto wide = [](std::int64_t value) { return static_cast<std::uint64_t>(value); };
+  const int element_bytes = size_of(operand_dtype(product));
   return queue.tensor_map({.data = stored.data,
-                           .dtype = product.dtype,
+                           .dtype = operand_dtype(product),
                            .rank = 3,
                            .sizes = {wide(stored.columns), wide(stored.rows), wide(product.batch)},
-                           .byte_strides = {wide(stored.row_stride * kElementBytes),
-                                            wide(stored.batch_stride * kElementBytes)},
-                           .box = {kBoxSize, static_cast<std::uint32_t>(box_rows), 1}});
+                           .byte_strides = {wide(stored.row_stride * element_bytes),
+                                            wide(stored.batch_stride * element_bytes)},
+                           .box = {static_cast<std::uint32_t>(step_depth(product.kind)),
+                                   static_cast<std::uint32_t>(box_rows), 1}});
 }
 
 Params params_for(Queue& queue, const Product& product, const ProductTiling& tiling) {
   Params params{};
-  for (int i = 0; i < std::ssize(product.a); ++i) {
-    const Matrix stored = as_stored(product.a[i], is_transposed(product.a));
-    params.a[i] = map_of(queue, product, stored, kBoxSize);
+  const Transposed transposed(product);
+  params.sparse_a = product.sparse_a;
+  for (int i = 0; i < std::ssize(product.a) && product.kind != OperandKind::kSparse; ++i) {
+    params.a[i] = map_of(queue, product, as_stored(product.a[i], transposed.a), kBoxSize);
   }
   const int b_columns = product.column_parts() * product.factors();
   for (int i = 0; i < std::ssize(product.b); ++i) {
-    const Matrix stored = as_stored(product.b[i], is_transposed(product.b));
+    const Matrix stored = as_stored(product.b[i], transposed.b);
     params.b[i % b_columns * product.depth_parts + i / b_columns] =
         map_of(queue, product, stored, shared_box_rows(tiling.width));
   }
   if (product.addend.data != nullptr) {
     params.addend = map_of(queue, product, product.addend, kBoxSize);
   }
-  std::ranges::transform(product.out, params.out, rows_of);
+  std::ranges::transform(product.out, params.out, [&](const Matrix& out) {
+    return rows_of(as_stored(out, transposed.out));
+  });
   std::ranges::transform(product.inputs, params.inputs, rows_of);
   std::ranges::transform(product.input_gradients, params.input_gradients, rows_of);
   std::ranges::transform(product.biases, params.biases, &Matrix::data);
+  if (product.row_bias.data != nullptr) params.biases[0] = product.row_bias.data;
+  params.row_scales = product.row_scales, params.column_scales = product.column_scales;
   params.product_scale = product.product_scale, params.addend_scale = product.addend_scale;
 
   params.rows = tiling.rows, params.columns = tiling.columns, params.depth = tiling.depth;
@@ -124,23 +170,25 @@ bool can_multiply(const Gpu& gpu, const Product& product) {
   return gpu.architecture == kHopper && product.batch > 0 &&
          (product.dtype == DType::kFloat16 || product.dtype == DType::kBFloat16) &&
          std::max({product.a.size(), product.b.size(), product.out.size()}) <= kMaxGrid &&
-         can_load(product.a) && can_load(product.b) &&
-         all(product.b, [](const Matrix& b) { return b.columns % kAlignedElements == 0; }) &&
-         all(product.out, suits_epilogue) && all(product.inputs, suits_epilogue) &&
-         all(product.input_gradients, suits_epilogue) && all(product.biases, suits_epilogue) &&
-         suits_epilogue(product.addend) &&
+         can_load_operands(product) && can_store(product) && product.row_bias.column_stride == 1 &&
+         all(product.inputs, suits_epilogue) && all(product.input_gradients, suits_epilogue) &&
+         all(product.biases, suits_epilogue) && suits_epilogue(product.addend) &&
          choose_tiling(gpu, product).tiles_per_matrix <= kMaxTiles / product.batch;
 }
 
 void multiply(Queue& queue, const Product& product) {
   const ProductTiling tiling = choose_tiling(queue.gpu(), product);
   Kernel kernel = kernel_of(product.epilogue);
+  const Transposed transposed(product);
   kernel.with({{"kDType", static_cast<int>(product.dtype)},
+               {"kOperandKind", static_cast<int>(product.kind)},
                {"kWidth", tiling.width},
                {"kStages", tiling.stages},
+               {"kParkedBoxes", tiling.parked_boxes},
                {"kSharedBytes", tiling.shared_bytes},
-               {"kTransposedA", is_transposed(product.a)},
-               {"kTransposedB", is_transposed(product.b)},
+               {"kTransposedA", transposed.a},
+               {"kTransposedB", transposed.b},
+               {"kTransposedOut", transposed.out},
                {"kFactors", product.factors()},
                {"kSymmetric", product.symmetric},
                {"kAddend", static_cast<int>(addend_of(product))},

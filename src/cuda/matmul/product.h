@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "cuda/kernels/matmul/params.h"
 #include "cuda/runtime/queue.h"
 #include "warploom/activation.h"
 
@@ -28,7 +29,8 @@ enum class Epilogue : std::uint8_t { kLinear, kGate, kGateGradient };
 
 /// One launch of the main loop: out[m][n] = epilogue(sum over k of a[m][k] b[k][n] + addend).
 struct Product {
-  DType dtype = DType::kBFloat16;
+  DType dtype = DType::kBFloat16;  ///< Of the result.
+  matmul::OperandKind kind = matmul::OperandKind::kDense;
   std::int64_t batch = 1;
   std::span<const Matrix> a{}, b{}, out{};  ///< Grids, row by row. A gate has two b for one out.
   int depth_parts = 1;
@@ -42,6 +44,11 @@ struct Product {
   Matrix addend{};                 ///< With this, the sum is scaled too. It excludes biases.
   float product_scale = 1, addend_scale = 1;
   std::array<Matrix, 2> inputs{}, input_gradients{};  ///< Of the activation or the gate.
+
+  // The other kinds of operands take one a, b and out, and the plain epilogue.
+  sparse24::Packed sparse_a{};  ///< Then `a` gives only the sizes, and `out` may be column-major.
+  Matrix row_bias{};            ///< For a sparse A. It excludes biases.
+  const float *row_scales = nullptr, *column_scales = nullptr;  ///< For 8-bit operands.
 
   int factors() const { return epilogue == Epilogue::kGate ? 2 : 1; }
   int row_parts() const { return static_cast<int>(a.size()) / depth_parts; }

@@ -14,6 +14,7 @@ struct Width {
   double rate;  ///< A narrow tile moves more bytes for each operation.
 };
 constexpr std::array<Width, 3> kWidths{{{256, 1.0}, {192, 0.975}, {128, 0.92}}};
+constexpr int kWidestFloat8 = 192;      ///< It has two sets of sums.
 constexpr double kHalfTileTime = 0.65;  ///< It loads as much of B as a whole tile.
 
 template <class SizeOf>
@@ -37,20 +38,40 @@ std::int64_t count_tiles(const ProductTiling& tiling, bool symmetric) {
   return count;
 }
 
+int bytes_of_stage(OperandKind kind, int width) {
+  constexpr int kRowBytes = kBoxSize * kElementBytes;
+  const int of_a = kind == OperandKind::kSparse
+                       ? sparse24::kPanelValues * kElementBytes + sparse24::kPanelPositionBytes
+                       : kBlockRows * kRowBytes;
+  // A slot also has room for a portion of an added matrix.
+  return greater(of_a + width * kRowBytes, 2 * kBlockRows * kRowBytes);
+}
+
+/// Of the finished tile, so many boxes a warpgroup wait in shared memory, and the rest in
+/// registers.
+int count_parked_boxes(OperandKind kind, int width) {
+  if (kind == OperandKind::kFloat8) return width / kBoxSize;  // Its sums fill the registers.
+  if (kind == OperandKind::kSparse && width == 256)
+    return 1;  // Leaves room for a fifth stage.
+  return 2;
+}
+
 ProductTiling tile_with(const Gpu& gpu, const Product& product, Width width) {
-  const int fixed_bytes = kBarrierBytes + kBlockRows * kParkedBoxes * kBoxSize * kElementBytes;
-  const int stage_bytes = (kBlockRows + width.columns) * kBoxSize * kElementBytes;
+  const int parked_boxes = count_parked_boxes(product.kind, width.columns);
+  const int fixed_bytes = kBarrierBytes + kBlockRows * parked_boxes * kBoxSize * kElementBytes;
+  const int stage_bytes = bytes_of_stage(product.kind, width.columns);
   const int stages = (gpu.shared_bytes - fixed_bytes) / stage_bytes;
   ProductTiling tiling{
       .width = width.columns,
       .stages = stages,
+      .parked_boxes = parked_boxes,
       .shared_bytes = fixed_bytes + stages * stage_bytes,
       .rows = cut(product.row_parts(), kBandRows,
                   [&](int part) { return product.a[part * product.depth_parts].rows; }),
       .columns = cut(product.column_parts(), width.columns / product.factors(),
                      [&](int part) { return product.b[part].columns; }),
-      .depth =
-          cut(product.depth_parts, kBoxSize, [&](int part) { return product.a[part].columns; }),
+      .depth = cut(product.depth_parts, step_depth(product.kind),
+                   [&](int part) { return product.a[part].columns; }),
   };
   tiling.tiles_per_matrix = count_tiles(tiling, product.symmetric);
 
@@ -73,6 +94,7 @@ ProductTiling choose_tiling(const Gpu& gpu, const Product& product) {
   ProductTiling best;
   for (const Width width : kWidths) {
     if (width.columns % (product.factors() * kBoxSize) != 0) continue;
+    if (product.kind == OperandKind::kFloat8 && width.columns > kWidestFloat8) continue;
     const ProductTiling tiling = tile_with(gpu, product, width);
     if (tiling.efficiency > best.efficiency) best = tiling;
   }

@@ -6,7 +6,7 @@
 namespace warploom::cuda {
 
 struct ProductTiling {
-  int width = 0, stages = 0, shared_bytes = 0;
+  int width = 0, stages = 0, parked_boxes = 0, shared_bytes = 0;
   matmul::Axis rows{}, columns{}, depth{};
   std::int64_t tiles_per_matrix = 0, clusters = 0;
   std::int64_t halved_tiles = 0;  ///< Those of the last wave, if two clusters can share each.

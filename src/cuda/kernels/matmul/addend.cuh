@@ -8,14 +8,20 @@
 
 namespace warploom::matmul {
 
+/// One of the thread's two rows, or the matrix's last in place of one that does not exist.
+WARPLOOM_INLINE int own_row(const Params& params, const Corner& corner, int warp, int half) {
+  const int row = corner.row.first + warp * kFragmentRows + lane_row() + 8 * half;
+  return lesser(row, params.rows.sizes[0] - 1);
+}
+
 struct NoAddend {
-  WARPLOOM_INLINE NoAddend(const Params&, const Corner&) {}
+  WARPLOOM_INLINE NoAddend(const Params&, const Corner&, int) {}
   WARPLOOM_INLINE void add_to(Sums&, Inbox&, int) const {}
 };
 
 class BiasAddend {
  public:
-  WARPLOOM_INLINE BiasAddend(const Params& params, const Corner& corner) {
+  WARPLOOM_INLINE BiasAddend(const Params& params, const Corner& corner, int) {
     const int first = corner.column.first + lane_column();
     const int remaining = params.columns.sizes[0] - first;
 #pragma unroll
@@ -37,9 +43,60 @@ class BiasAddend {
   u32 pairs_[kWidth / 8];
 };
 
+/// The bias of a linear layer whose weight is A.
+class RowBiasAddend {
+ public:
+  WARPLOOM_INLINE RowBiasAddend(const Params& params, const Corner& corner, int warp) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      biases_[half] =
+          static_cast<const Element*>(params.biases[0])[own_row(params, corner, warp, half)];
+    }
+  }
+
+  WARPLOOM_INLINE void add_to(Sums& sums, Inbox&, int) const {
+    sums.transform([&](float sum, int i) { return sum + to_float(biases_[half_of(i)]); });
+  }
+
+ private:
+  Element biases_[2];
+};
+
+class ScalesAddend {
+ public:
+  WARPLOOM_INLINE ScalesAddend(const Params& params, const Corner& corner, int warp)
+      : params_(params) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      row_scales_[half] = params.row_scales[own_row(params, corner, warp, half)];
+    }
+  }
+
+  WARPLOOM_INLINE void add_to(Sums& sums, Inbox& inbox, int) const {
+    const ScalePortion& portion = inbox.take().scales;
+    const bool biased = params_.biases[0] != nullptr;
+#pragma unroll
+    for (int first = 0; first < Sums::kSize; first += 4) {
+      const int pair = (column_of(first) + lane_column()) / 2;
+      const float2 scale = reinterpret_cast<const float2*>(portion.scales)[pair];
+      const float2 bias = unpack<Element>(biased ? portion.bias_pairs[pair] : 0);
+#pragma unroll
+      for (int i = first; i < first + 4; i += 2) {
+        sums[i] = sums[i] * row_scales_[half_of(i)] * scale.x + bias.x;
+        sums[i + 1] = sums[i + 1] * row_scales_[half_of(i)] * scale.y + bias.y;
+      }
+    }
+    inbox.release_after_reading();
+  }
+
+ private:
+  const Params& params_;
+  float row_scales_[2];
+};
+
 class MatrixAddend {
  public:
-  WARPLOOM_INLINE MatrixAddend(const Params& params, const Corner&) : params_(params) {}
+  WARPLOOM_INLINE MatrixAddend(const Params& params, const Corner&, int) : params_(params) {}
 
   WARPLOOM_INLINE void add_to(Sums& sums, Inbox& inbox, int warp) const {
     constexpr int kPortionColumns = AddendPortion::kWide * kBoxSize;
@@ -58,9 +115,7 @@ class MatrixAddend {
           combine(sums[i], added.x), combine(sums[i + 1], added.y);
         }
       }
-      // The other block's TMA writes here next, and may overtake reads that are merely issued.
-      publish_to_async_readers();
-      inbox.release_oldest();
+      inbox.release_after_reading();
     }
   }
 
@@ -72,7 +127,10 @@ class MatrixAddend {
   const Params& params_;
 };
 
-using TileAddend = Either<kAdded == Addend::kBias, BiasAddend,
-                          Either<kAdded == Addend::kMatrix, MatrixAddend, NoAddend>>;
+using TileAddend =
+    Either<kAdded == Addend::kBias, BiasAddend,
+           Either<kAdded == Addend::kRowBias, RowBiasAddend,
+                  Either<kAdded == Addend::kMatrix, MatrixAddend,
+                         Either<kAdded == Addend::kScales, ScalesAddend, NoAddend>>>>;
 
 }  // namespace warploom::matmul

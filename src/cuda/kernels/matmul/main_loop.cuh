@@ -1,12 +1,14 @@
 #pragma once
 
 // The matrix product on Hopper. A persistent cluster of two blocks computes tiles of 256 x kWidth,
-// and shares B. In each block a producer thread feeds two warpgroups of 64 rows.
+// and shares B. In each block a producer thread feeds two warpgroups of 64 rows. The operands are
+// 16-bit, 2:4 sparse or 8-bit, which concerns only operands.cuh, accumulator.cuh and A's loads.
 //
 // The epilogue does not hold the tensor cores up. A finished tile is only rounded and put aside,
 // and leaves piece by piece between the steps of the next one. That also spreads its memory
 // traffic, which would otherwise come from all multiprocessors at once.
 
+#include "cuda/kernels/matmul/accumulator.cuh"
 #include "cuda/kernels/matmul/addend.cuh"
 #include "cuda/kernels/matmul/outbox.cuh"
 #include "cuda/kernels/ptx/launch.cuh"
@@ -39,18 +41,17 @@ class Consumer {
   WARPLOOM_INLINE int group() const { return warp_ / kGroupWarps; }
 
   WARPLOOM_INLINE void multiply_tile(int ticket) {
-    step_ = 0;
-    start_step(false);
+    sums_.start(inbox_.take().operands, warp_);
+    step_ = 1;
     outbox_.empty([&](int piece) { advance_to(step_of(piece)); });
 
     const Corner corner = corner_of(params_, ticket);
-    const TileAddend addend(params_, corner);
+    const TileAddend addend(params_, corner, warp_);
     outbox_.address_to(corner);
     advance_to(params_.depth.tiles);
-    wait_for(sums_);
-    inbox_.release_oldest();
-    addend.add_to(sums_, inbox_, warp_);
-    outbox_.fill(sums_);
+    Sums sums = sums_.finish(inbox_);
+    addend.add_to(sums, inbox_, warp_);
+    outbox_.fill(sums);
   }
 
   WARPLOOM_INLINE void sit_out_tile() {
@@ -68,20 +69,10 @@ class Consumer {
     return halves * params_.depth.tiles / (2 * (kPieces + 2));
   }
 
-  WARPLOOM_INLINE void start_step(bool add) {
-    const Operands& operands = inbox_.take().operands;
-    start_multiply(sums_, operands.a_view(group()), operands.b_view(), add);
-    ++step_;
-  }
-
   /// Leaves the last of these steps running.
   WARPLOOM_INLINE void advance_to(int step) {
 #pragma unroll 1
-    while (step_ < step) {
-      start_step(true);
-      wgmma_wait<1>();
-      inbox_.release_oldest();
-    }
+    for (; step_ < step; ++step_) sums_.advance(inbox_, warp_);
   }
 
   WARPLOOM_INLINE void let_pass_to(int step) {
@@ -97,7 +88,7 @@ class Consumer {
   Inbox inbox_;
   Outbox<Epilogue> outbox_;
   int step_;
-  Sums sums_;
+  Accumulator sums_;
 };
 
 template <class Epilogue>
@@ -106,7 +97,8 @@ WARPLOOM_INLINE void run_block(const Params& params) {
   static_assert(kBlockThreads == (kGroups + 1) * kGroupThreads);
 
   if (threadIdx.x == 0) {
-    prefetch(params.a[0]), prefetch(params.b[0]);
+    if constexpr (kKind != OperandKind::kSparse) prefetch(params.a[0]);
+    prefetch(params.b[0]);
     Slots::init(1, kClusterBlocks * kConsumerWarps);
     publish_barriers();
   }

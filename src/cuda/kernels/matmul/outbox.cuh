@@ -56,7 +56,8 @@ class Outbox {
   static constexpr int kPiecesPerBox = kFragmentRows / kPieceRows;
   static constexpr int kParkedPairs = kParkedBoxes * kBoxSize / 4;
   static constexpr int kHeldPairs = kWidth / 4 - kParkedPairs;
-  static_assert(kHeldPairs >= 0 && kHeldPairs <= kParkedPairs && kParkedBoxes % kFactors == 0);
+  static_assert(kHeldPairs >= 0 && kParkedBoxes % kFactors == 0);
+  static_assert(!kTransposedOut || (kFactors == 1 && !kSymmetric));
 
  public:
   /// In a piece, each lane has one Run of each factor.
@@ -85,14 +86,13 @@ class Outbox {
 #pragma unroll kUnrolled
     for (u32 piece = 0; piece < kPieces; ++piece) {
       const u32 box = piece / kPiecesPerBox, quarter = piece % kPiecesPerBox;
-      const u32 row = quarter * kPieceRows + lane() / kLanesPerRow;
-      const u32 column = lane() % kLanesPerRow * Run::kSize;
+      const auto [row, column] = place_in_box(quarter);
       const Spot spot = spot_at(row, box * kBoxSize + column);
       const Epilogue epilogue(params_, spot);
       meanwhile(piece);
 
-      if (kHeldPairs > 0 && piece == kParkedBoxes / kFactors * kPiecesPerBox) {
-        park<kHeldPairs>(held_);
+      if (kHeldPairs > 0 && piece != 0 && piece % (kParkedBoxes / kFactors * kPiecesPerBox) == 0) {
+        park_held();
       }
       Run products[kFactors];
 #pragma unroll
@@ -108,16 +108,50 @@ class Outbox {
  private:
   WARPLOOM_INLINE ParkedTile& parked() const { return ParkedTiles::at(warp_); }
 
+  struct Place {
+    u32 row, column;
+  };
+
+  /// Where the lane's Run of a piece is parked. A transposed piece is one square of 16, whose rows
+  /// are dealt out so that eight lanes read from different banks.
+  WARPLOOM_INLINE static Place place_in_box(u32 quarter) {
+    const u32 self = lane();
+    if constexpr (kTransposedOut) {
+      return {self / 16 * 8 + self % 8 / 2 * 2 + self / 8 % 2,
+              quarter * kFragmentRows + self % 2 * Run::kSize};
+    }
+    return {quarter * kPieceRows + self / kLanesPerRow, self % kLanesPerRow * Run::kSize};
+  }
+
+  /// With kTransposedOut, each square of 16 is transposed where it lies.
   template <int kPairs>
   WARPLOOM_INLINE void park(const u32* pairs) {
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kPairs; i += 4) parked().store_block(0, 4 * i, pairs + i);
+    for (int i = 0; i < kPairs; i += 4) {
+      if constexpr (kTransposedOut) {
+        parked().store_block_transposed(0, 4 * i, pairs + i);
+      } else {
+        parked().store_block(0, 4 * i, pairs + i);
+      }
+    }
     __syncwarp();
+  }
+
+  /// What still does not fit moves up, since registers cannot be indexed.
+  WARPLOOM_INLINE void park_held() {
+    park<lesser(kHeldPairs, kParkedPairs)>(held_);
+#pragma unroll
+    for (int i = kParkedPairs; i < kHeldPairs; ++i) held_[i - kParkedPairs] = held_[i];
   }
 
   /// Of a symmetric result, each square of 16 above the diagonal is left to its mirror image.
   WARPLOOM_INLINE Spot spot_at(int row, int column) const {
+    if constexpr (kTransposedOut) {
+      const int in_square = column % kFragmentRows;
+      const int to_row = column_ + column - in_square + row, to_column = row_ + in_square;
+      return {matrix_, batch_, to_row, to_column, to_row < columns_ && to_column < rows_};
+    }
     row += row_, column += column_;
     const bool mirrored = kSymmetric && column >= row_ + kFragmentRows;
     return {matrix_, batch_, row, column, row < rows_ && column < columns_ && !mirrored};

@@ -2,37 +2,14 @@
 
 // The block's shared memory, and the two ends of the ring through which operands pass.
 
+#include "cuda/kernels/matmul/operands.cuh"
 #include "cuda/kernels/matmul/schedule.cuh"
 #include "cuda/kernels/ptx/tma.cuh"
-#include "cuda/kernels/tile/group_product.cuh"
 #include "cuda/kernels/tile/ring.cuh"
 
 namespace warploom::matmul {
 
-using Element = TypeOf<kDType>;
-using Box = SwizzledTile<Element, kBoxSize, kBoxSize>;
-using Sums = Fragment<kWidth>;
-
-constexpr int kGroups = kBlockRows / kGroupRows, kConsumerWarps = kGroups * kGroupWarps;
-constexpr int kBoxes = kWidth / kBoxSize;
 constexpr Addend kAdded = Addend{kAddend};
-
-/// One step of the depth.
-struct Operands {
-  Box a[kGroups], b[kBoxes];
-
-  WARPLOOM_INLINE auto a_view(int group) const {
-    if constexpr (kTransposedA) {
-      return transposed(a[group].view());
-    } else {
-      return a[group].view();
-    }
-  }
-  /// Neighbouring boxes are further rows of one tile, or further panels.
-  WARPLOOM_INLINE auto b_view() const {
-    return TileView<Element, kBoxSize, kWidth, sizeof(Box), kTransposedB>{b[0].panel(0)};
-  }
-};
 
 /// A matrix that is added follows the tile's last step through the ring, in these portions.
 struct AddendPortion {
@@ -40,12 +17,20 @@ struct AddendPortion {
   Box boxes[kWide][kGroups];
 };
 
-constexpr int kAddendPortions =
-    kAdded == Addend::kMatrix ? ceil_div(kBoxes, AddendPortion::kWide) : 0;
+/// So do the columns' scales, which would not fit in registers beside the sums.
+struct ScalePortion {
+  float scales[kWidth];
+  u32 bias_pairs[kWidth / 2];
+};
+
+constexpr int kAddendPortions = kAdded == Addend::kMatrix   ? ceil_div(kBoxes, AddendPortion::kWide)
+                                : kAdded == Addend::kScales ? 1
+                                                            : 0;
 
 union Slot {
   Operands operands;
   AddendPortion addend;
+  ScalePortion scales;
 };
 
 using ParkedTile = SwizzledTile<Element, kFragmentRows, kParkedBoxes * kBoxSize>;
@@ -64,6 +49,7 @@ class Producer {
 #pragma unroll 1
       for (int part = 0; part < params_.depth.parts; ++part) load_part(ticket, corner, part);
       if constexpr (kAdded == Addend::kMatrix) load_addend(corner);
+      if constexpr (kAdded == Addend::kScales) load_scales(corner);
     }
     // The block must outlive the other one's last signals.
     for (int stage = 0; stage < kStages; ++stage) slots_.acquire(), slots_.skip();
@@ -77,22 +63,47 @@ class Producer {
     return {across, depth + lower, batch};
   }
 
+  struct SourceOfA {
+    const TensorMap& map;
+    int ticket;
+    const Corner& corner;
+    int depth;
+  };
+
+  WARPLOOM_INLINE void load_a(const Box (&to)[kGroups], SourceOfA from, const Barrier& full) const {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (sits_out(params_, from.ticket, group)) continue;
+      const int row = from.corner.row.first + group * kGroupRows;
+      load_box(to[group].panel(0), from.map,
+               box_at<!kTransposedA>(from.corner.batch, row, from.depth), full);
+    }
+  }
+
+  WARPLOOM_INLINE void load_a(const SparsePanel& to, SourceOfA from, const Barrier& full) const {
+    // A block below the matrix stores nothing, so any panel will do for it.
+    const int rows = params_.rows.sizes[0], row = lesser(from.corner.row.first, rows - 1);
+    const i64 panel = sparse24::panel_of(row, from.depth, rows);
+    const auto load = [&](const auto& part, const void* parts) {
+      const auto* source = static_cast<const u8*>(parts) + panel * sizeof(part);
+      load_bytes(shared_address(&part), source, sizeof(part), full);
+    };
+    load(to.values, params_.sparse_a.values);
+    load(to.positions, params_.sparse_a.positions);
+  }
+
   WARPLOOM_INLINE void load_part(int ticket, const Corner& corner, int part) {
     constexpr int kSharedRows = shared_box_rows(kWidth);
-    const TensorMap& a = params_.a[corner.row.part * params_.depth.parts + part];
     const TensorMap* b = &params_.b[corner.column.part * params_.depth.parts + part];
-    const int bytes = sizeof(Operands) - (ticket < params_.whole_tickets ? 0 : sizeof(Box));
+    const bool lacks_box = kKind != OperandKind::kSparse && ticket >= params_.whole_tickets;
+    const int bytes = sizeof(Operands) - (lacks_box ? sizeof(Box) : 0);
+    const TensorMap& a = params_.a[corner.row.part * params_.depth.parts + part];
 #pragma unroll 1
-    for (int depth = 0; depth < params_.depth.sizes[part]; depth += kBoxSize) {
+    for (int depth = 0; depth < params_.depth.sizes[part]; depth += step_depth(kKind)) {
       slots_.acquire();
       const Operands& to = slots_.slot().operands;
       const Barrier& full = slots_.promise(bytes);
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        if (sits_out(params_, ticket, group)) continue;
-        const int row = corner.row.first + group * kGroupRows;
-        load_box(to.a[group].panel(0), a, box_at<!kTransposedA>(corner.batch, row, depth), full);
-      }
+      load_a(to.a, {a, ticket, corner, depth}, full);
 #pragma unroll
       for (u32 first = 0; first < kWidth; first += kClusterBlocks * kSharedRows) {
         const u32 line = first + rank_in_cluster() % u32{kClusterBlocks} * kSharedRows;
@@ -103,6 +114,17 @@ class Producer {
                                       full);
       }
     }
+  }
+
+  WARPLOOM_INLINE void load_scales(const Corner& corner) {
+    const int first = corner.column.first, count = lesser(kWidth, params_.columns.sizes[0] - first);
+    const auto* bias = static_cast<const Element*>(params_.biases[0]);
+    const int scale_bytes = count * sizeof(float), bias_bytes = bias ? count * sizeof(Element) : 0;
+    slots_.acquire();
+    const auto& to = slots_.slot().scales;
+    const Barrier& full = slots_.promise(scale_bytes + bias_bytes);
+    load_bytes(shared_address(to.scales), params_.column_scales + first, scale_bytes, full);
+    if (bias) load_bytes(shared_address(to.bias_pairs), bias + first, bias_bytes, full);
   }
 
   WARPLOOM_INLINE void load_addend(const Corner& corner) {
@@ -136,6 +158,12 @@ class Inbox {
     return slot;
   }
   WARPLOOM_INLINE void release_oldest() { released_.release_in_cluster<kClusterBlocks>(); }
+
+  /// The other block's TMA writes to the slot next, and may overtake reads that are merely issued.
+  WARPLOOM_INLINE void release_after_reading() {
+    publish_to_async_readers();
+    release_oldest();
+  }
 
  private:
   Slots taken_, released_;

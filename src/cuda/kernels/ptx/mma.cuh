@@ -20,4 +20,12 @@ WARPLOOM_INLINE void mma(float* sums, const u32* left, const u32* right) {
 #undef WARPLOOM_MMA
 }
 
+/// sums (16 x 8 integers) += left (16 x 32 int8) times right (32 x 8).
+WARPLOOM_INLINE void mma_int8(int* sums, const u32* left, const u32* right) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+}
+
 }  // namespace warploom

@@ -11,6 +11,14 @@ namespace warploom {
 constexpr int kGroupRows = kGroupWarps * kFragmentRows;
 constexpr int kStepDepth = 16;
 
+/// A descriptor's halves. Joined in assembly, or the compiler would do the additions in 64 bits.
+template <u32 kHigh>
+WARPLOOM_INLINE u64 joined(u32 low) {
+  u64 whole;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low), "n"(kHigh));
+  return whole;
+}
+
 /// How wgmma finds step `step` of an operand's depth, which runs along the tile's rows or down
 /// them.
 template <int kPanelBytes, bool kDepthAlongRows>
@@ -22,10 +30,7 @@ WARPLOOM_INLINE u64 descriptor(u32 address, int step) {
       kDepthAlongRows ? step / kStepsPerPanel * kPanelBytes + step % kStepsPerPanel * kStepDepth * 2
                       : step * kStepDepth * kPanelRowBytes;
   const u32 low = (address / kUnit % (1 << 14) | kLeading << 16) + offset / kUnit;
-  // Joined in assembly, or the compiler would do the additions in 64 bits.
-  u64 whole;
-  asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low), "n"(kSwizzle128 | kStride));
-  return whole;
+  return joined<kSwizzle128 | kStride>(low);
 }
 
 /// Starts result = a b, or with `add` result += a b.
@@ -58,6 +63,56 @@ WARPLOOM_INLINE void start_accumulate(Fragment<kColumns>& sum, const PackedFragm
   wgmma_commit();
 }
 
+/// The exact sums of an int8 product, laid out like a Fragment.
+template <int kColumns>
+struct IntegerFragment {
+  int values[kColumns / 2];
+};
+
+/// As start_multiply, for int8 if the sums are int and for e4m3 if they are float. The views count
+/// pairs of bytes as elements, and the depth must run along the rows of both tiles.
+template <class Sum, int kSize, class Pair, int kDepth, int kPanelA, int kPanelB>
+WARPLOOM_INLINE void start_multiply_bytes(Sum (&result)[kSize],
+                                          TileView<Pair, kGroupRows, kDepth, kPanelA, false> a,
+                                          TileView<Pair, kDepth, 2 * kSize, kPanelB, true> b,
+                                          bool add) {
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kDepth / kStepDepth; ++step) {
+    Wgmma<2 * kSize>::bytes_from_shared(result, descriptor<kPanelA, true>(a.address, step),
+                                        descriptor<kPanelB, true>(b.address, step),
+                                        add || step > 0);
+  }
+  wgmma_commit();
+}
+
+/// A warpgroup's 64 x 64 of a 2:4 matrix, in shared memory with no swizzle: four strips, each with
+/// 16 bytes a row.
+template <int kStripBytes>
+struct SparseView {
+  u32 address;
+  u32 positions;  ///< Lane l has those of strip l % 4, in its two rows.
+
+  /// A step is two strips.
+  WARPLOOM_INLINE u64 descriptor(int step) const {
+    constexpr u32 kUnit = 16, kStrip = kStripBytes / kUnit, kEightRows = 8;
+    return joined<kEightRows>((address / kUnit % (1 << 14) | kStrip << 16) + 2 * step * kStrip);
+  }
+};
+
+/// As start_multiply, on the sparse tensor cores.
+template <class T, int kColumns, int kStripBytes, int kPanelB, bool kFlipB>
+WARPLOOM_INLINE void start_multiply(Fragment<kColumns>& result, SparseView<kStripBytes> a,
+                                    TileView<T, 4 * kStepDepth, kColumns, kPanelB, kFlipB> b,
+                                    bool add) {
+  wgmma_fence();
+  Wgmma<kColumns>::template sparse_from_shared<kSame<T, Half>, 0, !kFlipB>(
+      result.values, a.descriptor(0), a.positions, descriptor<kPanelB, kFlipB>(b.address, 0), add);
+  Wgmma<kColumns>::template sparse_from_shared<kSame<T, Half>, 1, !kFlipB>(
+      result.values, a.descriptor(1), a.positions, descriptor<kPanelB, kFlipB>(b.address, 2), 1);
+  wgmma_commit();
+}
+
 /// Keeps the compiler from moving what computes or reads `fragment` across this point.
 template <int kColumns>
 WARPLOOM_INLINE void pin(Fragment<kColumns>& fragment) {
@@ -65,10 +120,16 @@ WARPLOOM_INLINE void pin(Fragment<kColumns>& fragment) {
   for (float& value : fragment.values) asm volatile("" : "+f"(value)::"memory");
 }
 
+template <int kColumns>
+WARPLOOM_INLINE void pin(IntegerFragment<kColumns>& fragment) {
+#pragma unroll
+  for (int& value : fragment.values) asm volatile("" : "+r"(value)::"memory");
+}
+
 /// Waits for `result`, after which kLater products were started. Naming it keeps the compiler from
 /// reading it sooner. Inside a branch, this makes ptxas serialise every product.
-template <int kLater = 0, int kColumns>
-WARPLOOM_INLINE void wait_for(Fragment<kColumns>& result) {
+template <int kLater = 0, class Result>
+WARPLOOM_INLINE void wait_for(Result& result) {
   wgmma_wait<kLater>();
   pin(result);
 }

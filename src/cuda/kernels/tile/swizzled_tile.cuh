@@ -55,6 +55,10 @@ class alignas(1024) SwizzledTile {
   WARPLOOM_INLINE void load_block(u32* pairs, int row, int column) const {
     load_matrices(pairs, shared_address(&piece(row + lane() % 16, column + lane() / 16 * 8)));
   }
+  WARPLOOM_INLINE void store_block_transposed(int row, int column, const u32* pairs) {
+    const uint4& line = piece(row + lane() / 16 * 8 + lane() % 8, column + lane() / 8 % 2 * 8);
+    store_matrices<true>(shared_address(&line), pairs);
+  }
   WARPLOOM_INLINE void load_block_transposed(u32* pairs, int row, int column) const {
     const uint4& line = piece(row + lane() / 16 * 8 + lane() % 8, column + lane() / 8 % 2 * 8);
     load_matrices<true>(pairs, shared_address(&line));

@@ -1,0 +1,80 @@
+#include "cpu/eight_bit.h"
+
+#include <atomic>
+
+#include "cpu/eight_bit/kernels.h"
+#include "cpu/instruction_set.h"
+#include "cpu/threads.h"
+#include "cpu/workspace.h"
+
+namespace warploom::cpu {
+namespace {
+
+using namespace eight_bit;
+
+constexpr i64 kTaskElements = 1 << 16;  // Fewer do not repay waking a thread.
+constexpr i64 kBlockBytes = 384 << 10;  // Of prepared x, which stays in L2 while the weight passes.
+constexpr int kTaskOutputs = 64, kLeastBlockRows = 16;
+
+const EightBitKernels& kernels_for(const Context& context) {
+  return compiled_for<EightBitKernels>(choose_instruction_set(context.settings));
+}
+
+/// Cuts `count` into pieces of `size`.
+struct Pieces {
+  int count, size;
+
+  int number() const { return ceil_div(count, size); }
+  Interval operator[](i64 piece) const {
+    const auto first = static_cast<int>(piece * size);
+    return {first, first + lesser(size, count - first)};
+  }
+};
+
+template <class Work>
+void share_out(int threads, i64 tasks, Work work) {
+  std::atomic<i64> next = 0;
+  run_on_threads(static_cast<int>(clamped<i64>(tasks, 1, threads)), [&](int thread) {
+    for (i64 task = next++; task < tasks; task = next++) work(task, thread);
+  });
+}
+
+template <class Work>
+void for_rows(const Context& context, int rows, int columns, Work work) {
+  const Pieces pieces{rows, static_cast<int>(ceil_div(kTaskElements, greater(columns, 1)))};
+  share_out(thread_count(context), pieces.number(), [&](i64 task, int) { work(pieces[task]); });
+}
+
+}  // namespace
+
+void quantize(const Context& context, Types types, const QuantizeProblem& problem) {
+  const EightBitKernels& kernels = kernels_for(context);
+  for_rows(context, problem.rows, problem.columns, [&](Interval rows) {
+    kernels.quantize(problem, types.floats, types.is_float8(), rows);
+  });
+}
+
+void multiply(const Context& context, Types types, const ProductProblem& problem) {
+  const EightBitKernels& kernels = kernels_for(context);
+  const EightBitProduct& product = types.is_float8() ? kernels.float8 : kernels.int8;
+  const i64 row_bytes = product.row_bytes(problem.depth);
+  const i64 scratch_bytes = EightBitProduct::kWeightRows * row_bytes;
+  const int threads = thread_count(context);
+  const Workspace workspace(context, problem.x.rows * row_bytes + threads * scratch_bytes);
+  Arena arena = workspace.arena();
+  auto* x = arena.take<std::byte>(problem.x.rows * row_bytes);
+  auto* scratch = arena.take<std::byte>(threads * scratch_bytes);
+
+  for_rows(context, problem.x.rows, problem.depth,
+           [&](Interval rows) { product.prepare_x(problem, rows, x); });
+  const auto block_rows =
+      static_cast<int>(round_up(ceil_div(kBlockBytes, row_bytes), kLeastBlockRows));
+  const Pieces rows{problem.x.rows, block_rows}, outputs{problem.weight.rows, kTaskOutputs};
+  share_out(threads, i64{rows.number()} * outputs.number(), [&](i64 task, int thread) {
+    product.multiply(
+        problem, {types.floats, rows[task / outputs.number()], outputs[task % outputs.number()], x,
+                  scratch + thread * scratch_bytes});
+  });
+}
+
+}  // namespace warploom::cpu

@@ -1,0 +1,74 @@
+#pragma once
+
+// The ways to multiply codes. Each turns kCodes neighbours into one vector, and adds the products
+// of two such vectors to sums, a few in each lane.
+
+#include "cpu/simd/codes.h"
+
+namespace warploom::cpu::WARPLOOM_ISA {
+
+/// int8, widened to 16 bits. Multiplying the bytes themselves would saturate before VNNI.
+struct WidenedInt8 {
+  using Sums = Ints;
+  using Shorts = short __attribute__((vector_size(sizeof(Words))));
+  static constexpr int kCodes = 2 * kLanes, kWeightOffset = 0;
+
+  static WARPLOOM_INLINE Words prepare(const u8* codes) {
+    using Bytes = signed char __attribute__((vector_size(kCodes)));
+    return as<Words>(to<Shorts>(load<Bytes>(codes)));
+  }
+
+  static WARPLOOM_INLINE Ints add_products(Ints sums, Words weight, Words x) {
+#if WARPLOOM_VECTOR_BYTES == 64
+    return sums + as<Ints>(_mm512_madd_epi16(as<__m512i>(weight), as<__m512i>(x)));
+#elif WARPLOOM_VECTOR_BYTES == 32
+    return sums + as<Ints>(_mm256_madd_epi16(as<__m256i>(weight), as<__m256i>(x)));
+#else
+    const auto products = as<Words>(as<Shorts>(weight) * as<Shorts>(x));
+    return sums + (as<Ints>(products << 16) >> 16) + (as<Ints>(products) >> 16);
+#endif
+  }
+};
+
+#if WARPLOOM_VECTOR_BYTES == 64
+/// Unsigned bytes times signed ones, so the weight's codes are raised by kWeightOffset.
+struct VnniInt8 {
+  using Sums = Ints;
+  static constexpr int kCodes = 4 * kLanes, kWeightOffset = 128;
+
+  static WARPLOOM_INLINE Words prepare(const u8* codes) { return load<Words>(codes); }
+
+  /// In assembly, since not every CPU of this instruction set has it.
+  static WARPLOOM_INLINE Ints add_products(Ints sums, Words weight, Words x) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weight), "v"(x));
+    return sums;
+  }
+};
+#endif
+
+/// fp8, which bfloat16 and float32 hold exactly.
+struct WidenedFloat8 {
+  using Sums = Floats;
+  static constexpr int kWeightOffset = 0;
+
+#ifdef WARPLOOM_FOR_AVX512_BF16
+  static constexpr int kCodes = 2 * kLanes;
+
+  static WARPLOOM_INLINE Words prepare(const u8* codes) {
+    return as<Words>(Float8::read(codes)) >> 16 |
+           (as<Words>(Float8::read(codes + kLanes)) & 0xffff0000);
+  }
+  static WARPLOOM_INLINE Floats add_products(Floats sums, Words weight, Words x) {
+    return _mm512_dpbf16_ps(sums, as<__m512bh>(weight), as<__m512bh>(x));
+  }
+#else
+  static constexpr int kCodes = kLanes;
+
+  static WARPLOOM_INLINE Words prepare(const u8* codes) { return as<Words>(Float8::read(codes)); }
+  static WARPLOOM_INLINE Floats add_products(Floats sums, Words weight, Words x) {
+    return multiply_add(as<Floats>(weight), as<Floats>(x), sums);
+  }
+#endif
+};
+
+}  // namespace warploom::cpu::WARPLOOM_ISA

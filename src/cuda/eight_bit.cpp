@@ -1,0 +1,95 @@
+#include "cuda/eight_bit.h"
+
+#include <bit>
+
+#include "cuda/matmul/plan.h"
+
+namespace warploom::cuda {
+namespace {
+
+using namespace eight_bit;
+
+constexpr int kWarpThreads = 32, kChunkBytes = 16;
+constexpr int kFirstWithMma = 80, kFirstWithFloat8 = 89;
+
+/// Up to so many rows of x, the time goes into reading the weight, and few_rows.cuh is fastest.
+constexpr int kFewRows = 32;
+/// It reads the weight again for each kFewRows, which up to here beats widening it for a library.
+constexpr int kRowsBeforeLibrary = 128;
+
+Kernel kernel_for(const Queue& queue, Types types, const char* file, const char* entry) {
+  const bool converts = queue.gpu().architecture >= kFirstWithFloat8 &&
+                        queue.context().settings.gpu_backend != GpuBackend::kMma;
+  return {file,
+          entry,
+          {{"kDType", static_cast<int>(types.floats)},
+           {"kFloat8", types.is_float8()},
+           {"kConvertsFloat8", types.is_float8() && converts}}};
+}
+
+bool has_whole_chunks(const Codes& codes, int depth) {
+  const auto offsets = reinterpret_cast<std::uintptr_t>(codes.data) | codes.row_stride | depth;
+  return codes.column_stride == 1 && offsets % kChunkBytes == 0;
+}
+
+void multiply_few_rows(Queue& queue, Types types, const ProductProblem& problem) {
+  const int tokens = clamped<int>(std::bit_ceil<unsigned>(problem.x.rows), 8, kFewRows);
+  const int outputs = tokens == 8 ? 16 : 32, warps = 8;
+  Kernel kernel =
+      kernel_for(queue, types, "cuda/kernels/eight_bit/few_rows.cuh", "eight_bit_few_rows");
+  kernel.with({{"kTokens", tokens},
+               {"kOutputs", outputs},
+               {"kWarps", warps},
+               {"kUnrolled", 4}});
+  queue.launch(
+      kernel,
+      {.blocks = i64{ceil_div(problem.weight.rows, outputs)} * ceil_div(problem.x.rows, tokens),
+       .threads = warps * kWarpThreads,
+       .overlaps_previous = true},
+      problem);
+}
+
+Plan multiply_in_main_loop(Queue& queue, Types types, const ProductProblem& problem) {
+  const auto matrix_of = [&](const Codes& codes) {
+    return Matrix{const_cast<u8*>(codes.data), codes.rows, problem.depth, codes.row_stride,
+                  codes.column_stride};
+  };
+  const Matrix a = matrix_of(problem.x), b = matrix_of(problem.weight).transposed();
+  const Matrix out{problem.out, a.rows, b.columns, b.columns};
+  return multiply_if_able(
+      queue, {.dtype = types.floats,
+              .kind = types.is_float8() ? matmul::OperandKind::kFloat8 : matmul::OperandKind::kInt8,
+              .a = {&a, 1},
+              .b = {&b, 1},
+              .out = {&out, 1},
+              .biases = {Matrix{const_cast<void*>(problem.bias), 1, b.columns, b.columns}},
+              .row_scales = problem.x.scales,
+              .column_scales = problem.weight.scales});
+}
+
+}  // namespace
+
+void quantize(Queue& queue, Types types, const QuantizeProblem& problem) {
+  constexpr int kColumnsPerWarp = 1024, kMostWarps = 32;
+  const int warps = clamped(ceil_div(problem.columns, kColumnsPerWarp), 1, kMostWarps);
+  queue.launch(kernel_for(queue, types, "cuda/kernels/eight_bit/quantize.cuh", "quantize_rows"),
+               {.blocks = problem.rows, .threads = warps * kWarpThreads, .overlaps_previous = true},
+               problem);
+}
+
+Plan multiply(Queue& queue, Types types, const ProductProblem& problem) {
+  if (!types.is_float8() && problem.depth > kLongestExactSum) return Plan::kLibrary;
+  const int rows = problem.x.rows;
+  const bool can_stream = queue.gpu().architecture >= kFirstWithMma && rows <= kRowsBeforeLibrary &&
+                          has_whole_chunks(problem.x, problem.depth) &&
+                          has_whole_chunks(problem.weight, problem.depth);
+  if ((rows > kFewRows || !can_stream) &&
+      multiply_in_main_loop(queue, types, problem) == Plan::kKernel) {
+    return Plan::kKernel;
+  }
+  if (!can_stream) return Plan::kLibrary;
+  multiply_few_rows(queue, types, problem);
+  return Plan::kKernel;
+}
+
+}  // namespace warploom::cuda

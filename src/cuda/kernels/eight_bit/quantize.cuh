@@ -1,0 +1,141 @@
+// A block finds one row's largest magnitude, and then writes its codes. The first runs of each
+// thread wait in registers meanwhile, and those of a longer row are read twice.
+
+#include "core/portable/eight_bit.h"
+#include "cuda/kernels/ptx/element.cuh"
+#include "cuda/kernels/ptx/launch.cuh"
+#include "cuda/kernels/ptx/warp.cuh"
+
+namespace warploom::eight_bit {
+
+using Element = TypeOf<kDType>;
+
+constexpr int kRunSize = 8, kHeldRuns = 4;
+
+struct alignas(16) Run {
+  Element values[kRunSize];
+};
+
+/// Of four values that are already scaled.
+WARPLOOM_INLINE u32 codes_of(const float* values) {
+  u32 codes = 0;
+  if constexpr (kConvertsFloat8) {
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(codes)
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      constexpr float kInt8Shift = 0x1.8p23f;  // Leaves the nearest integer in the low bits.
+      const float shifted =
+          kFloat8 ? __fadd_rn(fabsf(values[i]), kFloat8Shift) : __fadd_rn(values[i], kInt8Shift);
+      const u32 code = kFloat8 ? float8_code(__float_as_uint(values[i]), __float_as_uint(shifted))
+                               : __float_as_uint(shifted);
+      codes = __byte_perm(codes, code, 0x4321);
+    }
+  }
+  return codes;
+}
+
+class Row {
+ public:
+  WARPLOOM_INLINE explicit Row(const QuantizeProblem& problem)
+      : x_(static_cast<const Element*>(problem.x) + blockIdx.x * problem.row_stride),
+        codes_(problem.codes + i64{blockIdx.x} * problem.columns),
+        step_(problem.column_stride),
+        columns_(problem.columns),
+        aligned_(step_ == 1 && reinterpret_cast<u64>(x_) % alignof(Run) == 0 &&
+                 (reinterpret_cast<u64>(codes_) | columns_) % kRunSize == 0) {}
+
+  WARPLOOM_INLINE static int first_column(int run) {
+    return (run * blockDim.x + threadIdx.x) * kRunSize;
+  }
+  WARPLOOM_INLINE bool has(int run) const { return first_column(run) < columns_; }
+
+  /// With zeros past the end.
+  WARPLOOM_INLINE Run load(int run) const {
+    const int first = first_column(run);
+    Run loaded{};
+    if (aligned_) {
+      if (has(run)) loaded = *reinterpret_cast<const Run*>(x_ + first);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRunSize; ++i) {
+        if (first + i < columns_) loaded.values[i] = x_[(first + i) * step_];
+      }
+    }
+    return loaded;
+  }
+
+  WARPLOOM_INLINE void store(int run, const Run& loaded, float inverse) const {
+    float scaled[kRunSize];
+#pragma unroll
+    for (int i = 0; i < kRunSize; ++i) scaled[i] = to_float(loaded.values[i]) * inverse;
+    const uint2 codes = inverse == 0 ? uint2{} : uint2{codes_of(scaled), codes_of(scaled + 4)};
+    const int first = first_column(run);
+    if (aligned_) {
+      if (has(run)) *reinterpret_cast<uint2*>(codes_ + first) = codes;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRunSize; ++i) {
+        if (first + i < columns_) codes_[first + i] = (i < 4 ? codes.x : codes.y) >> i % 4 * 8;
+      }
+    }
+  }
+
+ private:
+  const Element* x_;
+  u8* codes_;
+  i64 step_;
+  int columns_;
+  bool aligned_;
+};
+
+/// Magnitudes are compared as integers, among which NaN is the greatest.
+WARPLOOM_INLINE u32 largest_of(const Run& run, u32 largest) {
+#pragma unroll
+  for (const Element value : run.values)
+    largest = greater(largest, __float_as_uint(to_float(value)) & 0x7fffffff);
+  return largest;
+}
+
+WARPLOOM_INLINE u32 largest_in_warp(u32 largest) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2)
+    largest = greater(largest, __shfl_xor_sync(kAllLanes, largest, step));
+  return largest;
+}
+
+WARPLOOM_INLINE float largest_in_block(u32 largest) {
+  __shared__ u32 of_warps[kWarpSize];
+  largest = largest_in_warp(largest);
+  if (lane() == 0) of_warps[threadIdx.x / kWarpSize] = largest;
+  __syncthreads();
+  return __uint_as_float(largest_in_warp(lane() < blockDim.x / kWarpSize ? of_warps[lane()] : 0));
+}
+
+extern "C" __global__ void __launch_bounds__(1024)
+    quantize_rows(const __grid_constant__ QuantizeProblem problem) {
+  const Row row(problem);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Run held[kHeldRuns];
+  u32 largest = 0;
+#pragma unroll
+  for (int run = 0; run < kHeldRuns; ++run) held[run] = row.load(run);
+#pragma unroll 1
+  for (int run = kHeldRuns; row.has(run); ++run) largest = largest_of(row.load(run), largest);
+#pragma unroll
+  for (const Run& run : held) largest = largest_of(run, largest);
+
+  const RowScale scale(largest_in_block(largest), kFloat8);
+  if (threadIdx.x == 0) problem.scales[blockIdx.x] = scale.scale;
+#pragma unroll
+  for (int run = 0; run < kHeldRuns; ++run) row.store(run, held[run], scale.inverse);
+#pragma unroll 1
+  for (int run = kHeldRuns; row.has(run); ++run) row.store(run, row.load(run), scale.inverse);
+}
+
+}  // namespace warploom::eight_bit

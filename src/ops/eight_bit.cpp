@@ -1,0 +1,82 @@
+#include "warploom/eight_bit.h"
+
+#include "cpu/eight_bit.h"
+#include "cuda/eight_bit.h"
+#include "ops/argument.h"
+
+namespace warploom {
+namespace {
+
+using namespace eight_bit;
+
+constexpr std::int64_t kMaxSize = 1 << 30;
+
+void require_matrix(const Operation& op, const char* name, const TensorView& tensor) {
+  Argument(op, name, tensor).rank(2, "[rows, columns]");
+  op.require(greater(tensor.shape[0], tensor.shape[1]) <= kMaxSize, name, " has shape ",
+             ShapeOf{tensor}, ", but neither side may exceed ", kMaxSize);
+}
+
+void require_floats(const Operation& op, const char* name, const TensorView& tensor) {
+  require_matrix(op, name, tensor);
+  op.require(tensor.dtype <= DType::kBFloat16, name, " is ", tensor.dtype,
+             ", but needs to be float32, float16 or bfloat16");
+}
+
+Codes codes_of(const Operation& op, const char* name, const QuantizedRows& matrix) {
+  const TensorView& codes = matrix.codes;
+  require_matrix(op, name, codes);
+  op.require(codes.dtype == DType::kInt8 || codes.dtype == DType::kFloat8E4M3, name, " is ",
+             codes.dtype, ", but needs to be int8 or float8_e4m3");
+  Argument(op, "scales", matrix.scales)
+      .dtype(DType::kFloat32)
+      .shape({codes.shape[0]}, "[rows of its codes]")
+      .contiguous();
+  return {codes.as<u8>(), codes.strides[0], codes.strides[1], matrix.scales.as<float>(),
+          static_cast<int>(codes.shape[0])};
+}
+
+}  // namespace
+
+void quantize_rows(const TensorView& x, const QuantizedRows& out, const Context& context) {
+  const Operation op{"quantize_rows", x.device};
+  require_floats(op, "x", x);
+  const int rows = codes_of(op, "codes", out).rows;
+  Argument(op, "codes", out.codes).shape({x.shape[0], x.shape[1]}, "that of x").contiguous();
+  const QuantizeProblem problem{x.data,
+                                x.strides[0],
+                                x.strides[1],
+                                out.codes.as<u8>(),
+                                out.scales.as<float>(),
+                                rows,
+                                static_cast<int>(x.shape[1])};
+  const Types types{x.dtype, out.codes.dtype};
+  if (x.device.kind == Device::Kind::kCpu) return cpu::quantize(context, types, problem);
+  cuda::Queue queue(x.device.index, context);
+  cuda::quantize(queue, types, problem);
+}
+
+Plan eight_bit_linear(const QuantizedRows& x, const QuantizedRows& weight, const TensorView& bias,
+                      const TensorView& out, const Context& context) {
+  const Operation op{"eight_bit_linear", out.device};
+  require_floats(op, "out", out);
+  const ProductProblem problem{codes_of(op, "x", x), codes_of(op, "weight", weight),
+                               static_cast<int>(x.codes.shape[1]), bias.data, out.data};
+  const int outputs = problem.weight.rows;
+  Argument(op, "weight", weight.codes)
+      .dtype(x.codes.dtype)
+      .shape({outputs, problem.depth}, "[outputs, inputs]");
+  Argument(op, "out", out).shape({problem.x.rows, outputs}, "[rows, outputs]").contiguous();
+  if (bias) Argument(op, "bias", bias).dtype(out.dtype).shape({outputs}, "[outputs]").contiguous();
+  if (out.elements() == 0) return Plan::kKernel;
+
+  const Types types{out.dtype, x.codes.dtype};
+  if (out.device.kind == Device::Kind::kCpu) {
+    cpu::multiply(context, types, problem);
+    return Plan::kKernel;
+  }
+  cuda::Queue queue(out.device.index, context);
+  return cuda::multiply(queue, types, problem);
+}
+
+}  // namespace warploom
