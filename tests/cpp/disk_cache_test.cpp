@@ -5,6 +5,7 @@
 #include <chrono>
 #include <filesystem>
 #include <string>
+#include <tuple>
 
 #include "cuda/runtime/files.h"
 #include "scratch_folder.h"
@@ -31,14 +32,14 @@ TEST_F(DiskCacheTest, KeepsBinaryValuesApartByKey) {
   const DiskCache cache{folder_ / "new" / "folder" / ""};
   EXPECT_FALSE(cache.store("one", binary));
   EXPECT_EQ(cache.find("two"), std::nullopt);
-  cache.store("two", "");
+  ASSERT_FALSE(cache.store("two", ""));
   EXPECT_EQ(cache.find("one"), binary);
   EXPECT_EQ(cache.find("two"), "");
 }
 
 TEST_F(DiskCacheTest, AnyDamageIsAMissThatTheNextStoreHeals) {
   const DiskCache cache{folder_};
-  cache.store("key", "a compiled kernel");
+  ASSERT_FALSE(cache.store("key", "a compiled kernel"));
   const fs::path path = path_of("key");
   const std::string entry = read_file(path);
   ASSERT_FALSE(entry.empty());
@@ -50,13 +51,13 @@ TEST_F(DiskCacheTest, AnyDamageIsAMissThatTheNextStoreHeals) {
     overwrite(path, flipped);
     EXPECT_EQ(cache.find("key"), std::nullopt) << "flipped at " << place;
   }
-  cache.store("key", "a compiled kernel");
+  ASSERT_FALSE(cache.store("key", "a compiled kernel"));
   EXPECT_EQ(cache.find("key"), "a compiled kernel");
 }
 
 TEST_F(DiskCacheTest, IgnoresAnEntryFiledUnderAnotherKeyAndAPipe) {
   const DiskCache cache{folder_};
-  cache.store("one", "value");
+  ASSERT_FALSE(cache.store("one", "value"));
   fs::rename(path_of("one"), path_of("two"));
   EXPECT_EQ(cache.find("two"), std::nullopt);
   ASSERT_EQ(mkfifo(path_of("one").c_str(), 0600), 0);
@@ -76,7 +77,7 @@ TEST_F(DiskCacheTest, ForgetsWhatItCannotWriteAndLeavesNothingBehind) {
 
 TEST_F(DiskCacheTest, AFullDiskKeepsTheOldEntryAndNoDraft) {
   const DiskCache cache{folder_};
-  cache.store("key", "old");
+  ASSERT_FALSE(cache.store("key", "old"));
   in_processes(1, [&](int) {
     limit_files_to(1000);
     EXPECT_TRUE(cache.store("key", std::string(5000, 'x')));
@@ -87,7 +88,7 @@ TEST_F(DiskCacheTest, AFullDiskKeepsTheOldEntryAndNoDraft) {
 
 TEST_F(DiskCacheTest, AReadOnlyFolderServesWhatItHas) {
   const DiskCache cache{.folder = folder_, .world_readable = true};
-  cache.store("key", "value");
+  ASSERT_FALSE(cache.store("key", "value"));
   fs::permissions(folder_, fs::perms{0555});
   in_processes(1, [&](int) {
     // Modes do not bind root. This is then an image that root filled and another user runs.
@@ -102,7 +103,8 @@ TEST_F(DiskCacheTest, IsPrivateUnlessAskedWhateverTheUmask) {
   for (const bool open : {false, true}) {
     const mode_t before = umask(open ? 077 : 0);
     const fs::path folder = folder_ / (open ? "open" : "private");
-    DiskCache{.folder = folder, .world_readable = open}.store("key", "value");
+    const DiskCache cache{.folder = folder, .world_readable = open};
+    EXPECT_FALSE(cache.store("key", "value"));
     umask(before);
     EXPECT_EQ(fs::status(folder).permissions(), fs::perms(open ? 0755 : 0700));
     EXPECT_EQ(fs::directory_iterator(folder)->status().permissions(),
@@ -113,13 +115,13 @@ TEST_F(DiskCacheTest, IsPrivateUnlessAskedWhateverTheUmask) {
 TEST_F(DiskCacheTest, RunsNothingThatAnotherUserCouldHaveWritten) {
   const DiskCache cache{folder_};
   for (const auto mode : {fs::perms{0620}, fs::perms{0602}}) {
-    cache.store("key", "value");
+    ASSERT_FALSE(cache.store("key", "value"));
     EXPECT_EQ(cache.usage().unusable, 0);
     fs::permissions(path_of("key"), mode);
     EXPECT_EQ(cache.find("key"), std::nullopt);
     EXPECT_EQ(cache.usage().unusable, 1);
   }
-  cache.store("key", "value");
+  ASSERT_FALSE(cache.store("key", "value"));
   if (geteuid() == 0 && chown(path_of("key").c_str(), kNobody, kNobody) == 0) {
     EXPECT_EQ(cache.find("key"), std::nullopt);
   }
@@ -130,7 +132,7 @@ TEST_F(DiskCacheTest, EvictsWhatWasUsedLongestAgoAndOnlyItsOwnFiles) {
   const std::string value(1000, 'x');
   const fs::path foreign = folder_ / digest("notes"), draft = path_of("killed") += ".a1B2c3";
   for (int hours = 3; const char* key : {"a", "b", "c"}) {
-    cache.store(key, value);
+    ASSERT_FALSE(cache.store(key, value));
     age(path_of(key), hours--);
   }
   for (const fs::path& path : {foreign, draft}) {
@@ -138,7 +140,7 @@ TEST_F(DiskCacheTest, EvictsWhatWasUsedLongestAgoAndOnlyItsOwnFiles) {
     age(path, 9);
   }
   ASSERT_EQ(cache.find("a"), value);
-  cache.store("d", value);
+  ASSERT_FALSE(cache.store("d", value));
   EXPECT_EQ(cache.find("b"), std::nullopt);
   for (const char* key : {"a", "c", "d"}) EXPECT_EQ(cache.find(key), value) << key;
   EXPECT_TRUE(fs::exists(foreign));
@@ -167,11 +169,11 @@ TEST_F(DiskCacheTest, SixteenProcessesMayEvictEachOthersEntries) {
   const auto value_of = [](int key) { return std::string(1000, key); };
   in_processes(16, [&](int writer) {
     for (int key = writer; key < writer + 20; ++key) {
-      cache.store(std::to_string(key), value_of(key));
+      std::ignore = cache.store(std::to_string(key), value_of(key));  // Its draft may be evicted.
       EXPECT_TRUE(cache.find(std::to_string(key)).value_or(value_of(key)) == value_of(key));
     }
   });
-  cache.store("last", "value");
+  ASSERT_FALSE(cache.store("last", "value"));
   EXPECT_LE(cache.usage().bytes, cache.capacity);
 }
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <string_view>
 #include <system_error>
+#include <tuple>
 #include <vector>
 
 #include "core/check.h"
@@ -82,7 +83,7 @@ std::string cached_binary(const Kernel& kernel, int architecture) {
   const DiskCache cache = DiskCache::from_environment();
   if (std::optional<std::string> found = cache.find(key)) return *std::move(found);
   std::string binary = compile(kernel, architecture).binary;
-  cache.store(key, binary);  // A failure only costs the next process a compilation.
+  std::ignore = cache.store(key, binary);  // A failure costs the next process a compilation.
   return binary;
 }
 
