@@ -1,6 +1,6 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import deploy, memory, nn, optim, patterns
+from warploom import deploy, memory, nn, optim, patterns, profiler
 from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._paged_cache import CacheFullError, PagedCache
@@ -57,6 +57,7 @@ __all__ = [
     "nn",
     "optim",
     "patterns",
+    "profiler",
     "register_transformers",
     "rms_norm",
     "rms_norm_add",

@@ -11,6 +11,7 @@ COMMANDS = {
     "info": "warploom._info",
     "bench": "warploom.bench.command",
     "precompile": "warploom._precompile",
+    "report": "warploom._report",
 }
 
 

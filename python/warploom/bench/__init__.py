@@ -1,19 +1,25 @@
-"""What `warploom bench` is made of, for tuning scripts. These names may change."""
+"""Helpers for benchmarks, of which `warploom bench` is made. Only those in `__all__` are stable."""
 
+# ruff: noqa: F401 - the other names serve tuning scripts
+
+from warploom.bench._plot import bar_plot, line_plot
+from warploom.bench._progress import progress
+from warploom.bench._results import compare_runs, grid, markdown_table
 from warploom.bench.contenders import Contender, find_peers, ours
 from warploom.bench.measure import Cell, measure
+from warploom.bench.saved import load_run, save_run
 from warploom.bench.timing import Method, time_calls
 from warploom.bench.workloads import TABLES, WORKLOADS, Workload
 
 __all__ = [
-    "TABLES",
-    "WORKLOADS",
-    "Cell",
-    "Contender",
     "Method",
-    "Workload",
-    "find_peers",
-    "measure",
-    "ours",
+    "bar_plot",
+    "compare_runs",
+    "grid",
+    "line_plot",
+    "load_run",
+    "markdown_table",
+    "progress",
+    "save_run",
     "time_calls",
 ]

@@ -13,6 +13,8 @@ import torch
 
 import warploom as wl
 from warploom.bench import decoding, decoding_cases, fused, overheads, saved
+from warploom.bench._progress import progress
+from warploom.bench._results import comparison
 from warploom.bench.compile_ahead import compile_ahead
 from warploom.bench.contenders import Contender, find_peers, ours
 from warploom.bench.measure import YARDSTICK, measure
@@ -59,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--turn", type=_positive, default=20, metavar="MS", help="a turn's least length"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
+    parser.add_argument("--compare", type=Path, metavar="FILE", help="with a run that was saved")
 
 
 @dataclasses.dataclass
@@ -174,7 +177,7 @@ def _run_table(plan: Plan, title: str, table: Table, records: list[dict[str, Any
         matmul = overheads.best_matmul(table.workloads[0].dtype, plan.method)
         report.ceiling = 1  # Each row raises it.
     report.begin()
-    for workload in table.workloads:
+    for workload in progress(table.workloads, label=title):
         yardstick = matmul.call if matmul else None
         row = measure(
             workload, contenders, plan.device, table.passes, plan.method, yardstick=yardstick
@@ -236,7 +239,8 @@ def run(arguments: argparse.Namespace) -> int:
     """Returns 1 if one of our back ends failed or disagreed, and 2 for bad arguments."""
     try:
         plan = make_plan(arguments)
-    except ValueError as error:
+        earlier = saved.load_run(arguments.compare) if arguments.compare else None
+    except (OSError, ValueError) as error:
         print(f"warploom bench: {error}", file=sys.stderr)
         return 2
     host = _describe_host(plan.device)
@@ -251,5 +255,7 @@ def run(arguments: argparse.Namespace) -> int:
         torch.set_num_threads(threads)
         if arguments.json and (complete or results["cells"]):
             saved.save(arguments.json, results, complete=complete)
+    if earlier is not None:
+        print(f"\n{comparison(saved.seconds_of(results['cells']), earlier, arguments.compare)}")
     peers = {*PEERS, *fused.PEERS}
     return int(any(cell["problem"] and cell["contender"] not in peers for cell in results["cells"]))

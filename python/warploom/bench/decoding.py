@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.bench._progress import progress
 from warploom.bench.contenders import Contender, ours
 from warploom.bench.decoding_cases import (
     DENSE,
@@ -107,7 +108,7 @@ class Runner:
             report.ceiling_name = "copy" if self.device.type == "cuda" else "read"
             report.sharers = [DENSE.name]
         report.begin()
-        for workload in table.workloads:
+        for workload in progress(table.workloads, label=title):
             cells = measure(workload, contenders, self.device, self.method, backend)
             report.add(workload, {"forward": cells})
             where = {"table": title, "case": workload.name, "pass": "forward"}

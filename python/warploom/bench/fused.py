@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import warploom as wl
+from warploom.bench._progress import progress
 from warploom.bench.measure import Cell, Row, summary
 from warploom.bench.report import Ratio, Report
 from warploom.bench.timing import Method, Timer, capturable, make_timer, race
@@ -167,11 +168,16 @@ class Runner:
             report.ceiling_name, measure_ceiling = table.ceiling
             report.ceiling, report.sharers = measure_ceiling(self.device, self.method), [OURS]
         report.begin()
-        for layer in table.workloads:
+        for layer in progress(table.workloads, label=title):
             row = self.measure(layer, table.passes)
             report.add(layer, row)
             for pass_name, cells in row.items():
-                place = {"table": title, "case": layer.name, "pass": pass_name}
+                place = {
+                    "table": title,
+                    "case": layer.name,
+                    "pass": pass_name,
+                    "unit": table.unit[0],
+                }
                 for name, cell in cells.items():
                     self.record(
                         place | {"contender": name, "work": layer.work[pass_name], **vars(cell)}

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
+from warploom.bench._progress import erase
 from warploom.bench.measure import Cell, Row
 
 ABSENT = "-"
@@ -21,6 +22,7 @@ class Case(Protocol):
 
 
 def print_row(cells: Iterable[str]) -> None:
+    erase()
     print("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |", flush=True)
 
 

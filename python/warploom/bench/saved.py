@@ -1,12 +1,19 @@
-"""The file that `--json` names."""
+"""Saved runs: the file that `--json` names, and a script's own."""
 
 import json
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from warploom._files import read_json, require_version, write_text
+from warploom.bench._results import Results, name_of, number
+
 VERSION = 1
+Record = dict[str, Any]
+
+_PLACE = ("table", "case", "pass")
 
 
 def check_destination(path: Path) -> None:
@@ -20,14 +27,51 @@ def check_destination(path: Path) -> None:
 
 def save(path: Path, results: dict[str, Any], *, complete: bool) -> None:
     """An interrupted run goes beside earlier results, and leaves them alone."""
-    path = path.resolve()  # Renaming onto a link would replace the link.
     if not complete and path.exists():
-        path = path.with_suffix(f".incomplete{path.suffix}")
+        path = path.resolve().with_suffix(f".incomplete{path.suffix}")
         print(f"warploom bench: what was measured is in {path}", file=sys.stderr)
     text = json.dumps({"version": VERSION, "complete": complete, **results}, indent=1)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(text + "\n")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_text(path, text + "\n")
+
+
+def checked(path: str | os.PathLike[str], data: dict[str, Any]) -> dict[str, Any]:
+    def is_cell(cell: Any) -> bool:
+        return (
+            isinstance(cell, dict)
+            and all(isinstance(cell.get(key), str) for key in (*_PLACE, "contender"))
+            and isinstance(cell.get("seconds"), float | int | None)
+        )
+
+    require_version(path, data, VERSION)
+    if not (isinstance(data.get("cells"), list) and all(map(is_cell, data["cells"]))):
+        raise ValueError(f"{path} is no saved benchmark: its cells are missing or damaged")
+    return data
+
+
+def trusted_seconds(cell: Record) -> float | None:
+    return None if cell.get("problem") else number(cell.get("seconds"))
+
+
+def seconds_of(cells: Iterable[Record]) -> dict[str, dict[str, float]]:
+    seconds: dict[str, dict[str, float]] = {}
+    for cell in cells:
+        if (value := trusted_seconds(cell)) is not None:
+            case = " / ".join(filter(None, (cell[key] for key in _PLACE)))
+            seconds.setdefault(case, {})[cell["contender"]] = value
+    return seconds
+
+
+def save_run(seconds: Results, path: str | os.PathLike[str]) -> None:
+    """Saves times by case and contender, in the format of `warploom bench --json`."""
+    cells = [
+        {"table": "", "case": name_of(case), "pass": "", "contender": str(name)}
+        | {"seconds": number(value)}
+        for case, row in seconds.items()
+        for name, value in row.items()
+    ]
+    save(Path(path), {"cells": cells}, complete=True)
+
+
+def load_run(path: str | os.PathLike[str]) -> dict[str, dict[str, float]]:
+    """Seconds by case and contender. The command's cases are named "table / case / pass"."""
+    return seconds_of(checked(path, read_json(path))["cells"])

@@ -17,9 +17,15 @@ _MOST_CALLS_A_TURN = 100
 
 @dataclasses.dataclass(frozen=True)
 class Method:
+    """Contenders take turns, in each of so many rounds."""
+
     rounds: int = 3
     turn_seconds: float = 0.02  # What a contender runs for in each round, at least.
     pause_seconds: float = 0.05  # Before each turn, or a GPU at its power limit slows the next.
+
+    def __post_init__(self) -> None:
+        if not (self.rounds >= 1 and self.turn_seconds >= 0 and self.pause_seconds >= 0):
+            raise ValueError(f"{self} needs at least one round, and no negative time")
 
 
 class Timer(Protocol):
@@ -83,6 +89,9 @@ class GpuTimer:
             self._graph.capture_end()
         self._estimate = self._replay(2)[-1]
 
+    def replay(self) -> None:
+        self._graph.replay()
+
     def _replay(self, count: int) -> list[float]:
         event: Any = functools.partial(torch.cuda.Event, enable_timing=True)
         events = [(event(), event()) for _ in range(count)]
@@ -144,8 +153,22 @@ def race(timers: Mapping[str, Timer], method: Method) -> dict[str, float]:
 def time_calls(
     calls: Mapping[str, Callable[[], Any]], device: torch.device | str, method: Method | None = None
 ) -> dict[str, float]:
-    """Median seconds for each of any calls."""
+    """Median seconds for each of any calls, which take turns.
+
+    On a GPU each is captured as a CUDA graph, so it must not wait for the device, and is replayed
+    with a cold L2 cache.
+    """
     device = torch.device(device)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"time_calls: device is {device}, but needs to be a CPU or a CUDA GPU")
     with capturable(device):
         timers = {name: make_timer(call, device) for name, call in calls.items()}
     return race(timers, method or Method())
+
+
+def time_back_to_back(call: Callable[[], Any], seconds: float) -> float:
+    """Median seconds with warm caches, on the current GPU if there is one."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with capturable(device):
+        timer = make_timer(call, device, back_to_back=True)
+    return race({"": timer}, Method(turn_seconds=seconds / Method.rounds, pause_seconds=0))[""]

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.bench._results import grid
+
 LAYOUT_BLOCK = 128
 # Each pass's arithmetic, in forward passes.
 PASS_COSTS = {"forward": 1.0, "backward": 2.5, "train": 3.5}
@@ -151,8 +153,8 @@ def _cpu_tables(name: str, workloads: list[Workload]) -> dict[str, Table]:
 
 
 _GRID = [
-    _grid_point(*point)
-    for point in itertools.product((64, 128, 256), (1024, 4096, 16384), (False, True))
+    _grid_point(**point)
+    for point in grid(head_size=(64, 128, 256), length=(1024, 4096, 16384), causal=(False, True))
 ]
 _MODELS = [
     Workload("llama-gqa", 2, 8192, 8192, 32, 8, 128, causal=True),

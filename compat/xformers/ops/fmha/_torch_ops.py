@@ -13,6 +13,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from warploom.ops.attention import kernels, lowering, operators
 from warploom.ops.attention.call import Call, Result
+from warploom.profiler import _attention as profiled
 
 _Outputs = tuple[Tensor, Tensor, Tensor]
 
@@ -137,6 +138,7 @@ def _define_flash(namespace: str) -> tuple[Any, Any]:
     forward = _define(f"{namespace}::flash_fwd", _FLASH_FORWARD, kernel, fake)
     torch.library.register_autograd(forward.default, _flash_gradient, setup_context=_flash_save)
     register_flop_formula(forward, get_raw=True)(_flash_flops)
+    profiled.OPS[f"{namespace}::flash_fwd"] = lambda *arguments: _Flash(*arguments).call()
     backward = _define(f"{namespace}::flash_bwd", _FLASH_BACKWARD, _flash_backward, _flash_backward)
     return forward, backward
 
@@ -157,6 +159,7 @@ torch.library.register_autograd(
     CUTLASS_FORWARD.default, operators._gradient, setup_context=operators._save
 )
 register_flop_formula(CUTLASS_FORWARD, get_raw=True)(operators._forward_flops)
+profiled.OPS["xformers::efficient_attention_forward_cutlass"] = profiled.call_of
 
 
 def is_watched() -> bool:

@@ -1,0 +1,1 @@
+"""Helpers for benchmarks. xFormers' own benchmarks are replaced by `warploom bench`."""

@@ -1,0 +1,44 @@
+"""Writing a file whole or not at all, and JSON with a version."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+@contextlib.contextmanager
+def replacing(destination: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a path to write to, which becomes `destination` if the block ends well."""
+    path = Path(destination).resolve()  # Renaming onto a link would replace the link.
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise ValueError(f"{destination} needs to be a plain file in a folder that exists")
+    partial = path.with_name(f".{os.getpid()}.partial.{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(destination: str | os.PathLike[str], text: str) -> None:
+    with replacing(destination) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        data = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(data, dict) or "version" not in data:
+        raise ValueError(f"{path} was not saved by warploom: it has no version")
+    return data
+
+
+def require_version(path: str | os.PathLike[str], data: dict[str, Any], version: int) -> None:
+    if data["version"] != version:
+        raise ValueError(
+            f"{path} has version {data['version']!r}, but this warploom reads version {version}"
+        )

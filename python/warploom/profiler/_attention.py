@@ -1,0 +1,101 @@
+"""The work of an attention call, and why it ran slower than it might."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from warploom._native import library
+from warploom.ops.attention import chunked, operators
+from warploom.ops.attention.bits import PATTERN_BLOCK
+from warploom.ops.attention.call import Call, Result
+from warploom.ops.attention.explain import backends
+from warploom.ops.attention.quantized import elements_per_code
+from warploom.ops.fallback import try_native
+
+_FIELDS = len(Call._fields)
+
+
+def call_of(*arguments: Any) -> Call:
+    return Call(*arguments[:_FIELDS])
+
+
+BACKWARD = "warploom::attention_backward"
+# Ops that run our attention, each with a reader of its arguments. The drop-in adds its own.
+OPS: dict[str, Callable[..., Call]] = {"warploom::attention": call_of, BACKWARD: call_of}
+
+
+def band_pairs(queries: int, keys: int, call: Call) -> int:
+    """How many pairs of one sequence lie in the band and the chunks of `call`."""
+    if call.left is None and call.right is None and call.chunk is None:
+        return queries * keys
+    position = torch.arange(queries, device="cpu") + (0 if call.top_left else keys - queries)
+    first, last = torch.zeros_like(position), torch.full_like(position, keys - 1)
+    everything = queries + keys  # No reach matters beyond this, and a larger one could overflow.
+    if call.left is not None:
+        first = first.maximum(position - min(call.left, everything))
+    if call.right is not None:
+        last = last.minimum(position + min(call.right, everything))
+    if call.chunk is not None:
+        opening = position // call.chunk * call.chunk
+        first, last = first.maximum(opening), last.minimum(opening + call.chunk - 1)
+    return int((last - first + 1).clamp(min=0).sum())
+
+
+def lengths(call: Call) -> list[tuple[int, int]]:
+    """Each sequence's queries and keys. Reading the tables waits for the device."""
+    tables = call.tables()
+    if tables and not any(table.is_meta for table in tables):
+        return [(queries.length, keys.length) for queries, keys in chunked.spans(call)]
+    return [(call.q.shape[1], chunked.addressable_keys(call))] * len(call.q)
+
+
+def flops_of_products(call: Call) -> tuple[int, int]:
+    """Of one product as wide as k, and of one as wide as v, over the pairs that are visible.
+
+    A pattern counts by its share of blocks.
+    """
+    pairs_of = functools.cache(lambda queries, keys: band_pairs(queries, keys, call))
+    pairs = sum(pairs_of(*sequence) for sequence in lengths(call))
+    if call.pattern_offsets is not None and call.pattern_blocks is not None:
+        blocks = call.pattern_blocks.shape[1] / call.pattern_offsets.shape[1]
+        pairs = min(pairs, round(blocks * PATTERN_BLOCK**2) * len(lengths(call)))
+    _, _, heads, size = call.q.shape
+    return 2 * pairs * heads * size, 2 * pairs * heads * call.v.shape[3] * elements_per_code(call.v)
+
+
+def share_of_cache_read(call: Call) -> float:
+    rows = call.k.shape[0] * call.k.shape[1]
+    return min(sum(keys for _, keys in lengths(call)) / rows, 1) if rows else 1
+
+
+@functools.cache
+def _best_backend(device: torch.device) -> str:
+    return backends(device)[0]
+
+
+def describe(call: Call) -> str:
+    shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in (("q", call.q), ("k", call.k)))
+    return f"{shapes}, {str(call.q.dtype).removeprefix('torch.')}"
+
+
+def drawbacks(op: str, arguments: tuple[Any, ...], outputs: tuple[Any, ...]) -> list[str]:
+    """The copies that the planner made for this call, and its kernel if that was not the best."""
+    call = OPS[op](*arguments)
+    if op == BACKWARD:
+        given = operators.Backward(*arguments[_FIELDS:])
+        written = [x if x.numel() else None for x in outputs[3:]]
+        operands = (*given[:5], *outputs[:3], *written)
+        found, refusal = try_native(library.explain_attention_backward, *call, *operands)
+    else:
+        out, lse = outputs[:2] if outputs[0].ndim == 4 else (x[None] for x in outputs[:2])
+        residual = outputs[2] if outputs[2].shape == lse.shape else None
+        result = Result(out, lse, residual)
+        found, refusal = try_native(library.explain_attention_forward, *call, *result)
+    if refusal:
+        return [f"ran in plain PyTorch: {refusal}"]
+    backend, _, copies, _ = found
+    best = _best_backend(call.q.device)
+    slower = [] if backend == best else [f"ran on {backend}, and not on {best}"]
+    return slower + [f"copied {copy}" for copy in copies]

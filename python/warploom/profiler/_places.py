@@ -1,0 +1,97 @@
+"""Which module, and which part of a training step, an op belongs to."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import optimizer
+
+OUTSIDE = "(outside the model)"
+
+
+class Place(NamedTuple):
+    module: str  # A path from the model, which is itself "". Others are in brackets.
+    phase: str  # "forward", "backward", "recomputed" or "optimizer"
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running: list[str] = []
+        self.next_node = torch.autograd._get_sequence_nr()
+
+
+def _as_hook(action: Callable[[Any], None]) -> Callable[..., None]:
+    """A hook that `torch.compile` neither traces nor compiles."""
+    uncompiled = torch.compiler.disable(action)
+
+    def hook(owner: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            uncompiled(owner)
+
+    torch._dynamo.eval_frame.skip_code(hook.__code__)
+    return hook
+
+
+class Places(contextlib.ExitStack):
+    """Hooks follow the forward pass. A backward op belongs where its autograd node was made.
+
+    It adds nothing to the graph, so in-place ops and gradients stay as they are.
+    """
+
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        super().__init__()
+        self._thread = _Thread()
+        self._makers: dict[int, str] = {}  # By a node's sequence number.
+        self._owners: dict[int, str] = {}  # By a parameter's id.
+        self._optimizer: str | None = None
+        for path, module in () if model is None else model.named_modules():
+            path = ".".join(part for part in path.split(".") if part != "_orig_mod")
+            self._owners |= {id(p): path for p in module.parameters(recurse=False)}
+            if not isinstance(module, torch.jit.ScriptModule):
+                enter, leave = _as_hook(functools.partial(self._enter, path)), _as_hook(self._leave)
+                self.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                self.enter_context(module.register_forward_hook(leave, always_call=True))
+        self.enter_context(optimizer.register_optimizer_step_pre_hook(_as_hook(self._optimise)))
+        after_step = _as_hook(lambda _: self._optimise(None))
+        self.enter_context(optimizer.register_optimizer_step_post_hook(after_step))
+
+    def _claim_nodes(self) -> None:
+        thread, end = self._thread, torch.autograd._get_sequence_nr()
+        if thread.running:
+            self._makers |= dict.fromkeys(range(thread.next_node, end), thread.running[-1])
+        thread.next_node = end
+
+    def _enter(self, path: str, module: Any) -> None:
+        self._claim_nodes()
+        self._thread.running.append(path)
+
+    def _leave(self, module: Any) -> None:
+        self._claim_nodes()
+        del self._thread.running[-1:]
+
+    def _optimise(self, owner: Any) -> None:
+        self._optimizer = None if owner is None else f"({type(owner).__name__})"
+
+    def here(self) -> Place:
+        running, node = self._thread.running, torch._C._current_autograd_node()
+        if node is None:
+            # A closure may run the model inside an optimizer's step.
+            if self._optimizer and not running:
+                return Place(self._optimizer, "optimizer")
+            return Place(running[-1] if running else OUTSIDE, "forward")
+        if running:
+            return Place(running[-1], "recomputed")
+        if type(node).__name__ == "AccumulateGrad":
+            return Place(self._owners.get(id(node.variable), OUTSIDE), "backward")
+        module = self._makers.get(node._sequence_nr(), OUTSIDE)
+        return Place(module, "recomputed" if _builds_graph() else "backward")
+
+
+def _builds_graph() -> bool:
+    """Whether a backward pass is running forward code, as a checkpoint does."""
+    in_function = not torch._C._is_fwd_grad_enabled()  # A Function's forward turns both modes off.
+    for_double_backward = torch._C._autograd._get_current_graph_task_keep_graph()
+    return (torch.is_grad_enabled() or in_function) and not for_double_backward

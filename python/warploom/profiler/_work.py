@@ -1,0 +1,170 @@
+"""The FLOPs and bytes of one dispatched call.
+
+FLOPs are those of matrix products, convolutions and attention. Bytes are the least that the call
+must move: each operand and each result once.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from warploom.memory._dispatch import Dispatch, storage_id, tensors_in
+from warploom.ops.attention.call import Call
+from warploom.profiler import _attention
+
+Named = dict[str, Any]
+
+_GATHERS = {"aten::embedding", "aten::index_select", "aten::gather", "aten::index", "aten::take"}
+_OVERWRITES = {"aten::copy_", "aten::fill_", "aten::zero_", "aten::normal_", "aten::uniform_"}
+_ALLOCATIONS = ("aten::empty", "aten::new_empty", "aten::resize_")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_EIGHT_BITS = {torch.int8, torch.float8_e4m3fn, torch.float8_e5m2}
+
+
+class Flops(NamedTuple):
+    needed: int
+    repeated: int = 0  # Computed again to save memory. They count for HFU, but not for MFU.
+
+
+def name_of(op: Any) -> str:
+    """Without the overload."""
+    return str(op._schema.name if hasattr(op, "_schema") else f"higher_order::{op.name()}")
+
+
+def _named(call: Dispatch) -> Named:
+    parameters = call.op._schema.arguments
+    given = dict(zip((p.name for p in parameters), call.args, strict=False))
+    return {p.name: p.default_value for p in parameters} | given | call.kwargs
+
+
+def _attention_flops(over_keys: int, over_values: int, is_backward: bool) -> Flops:
+    if is_backward:
+        return Flops(2 * (over_keys + over_values), repeated=over_keys)
+    return Flops(over_keys + over_values)
+
+
+def _pytorch_attention(given: Named, is_backward: bool) -> Flops:
+    """PyTorch's own formulas count the pairs that a causal mask hides."""
+    q, k, v = given["query"], given["key"], given["value"]
+    mask = Call(q, k, v, right=0 if given["is_causal"] else None, top_left=True)
+    rows = math.prod(torch.broadcast_shapes(q.shape[:-3], k.shape[:-3])) * math.prod(q.shape[-3:-2])
+    twice = 2 * rows * _attention.band_pairs(q.shape[-2], k.shape[-2], mask)
+    return _attention_flops(twice * q.shape[-1], twice * v.shape[-1], is_backward)
+
+
+def _grouped_product(given: Named) -> int:
+    """Two stacks multiply in pairs. Otherwise offsets cut one axis into groups, once over."""
+    a, b = given["self"], given["mat2"]
+    return int(2 * math.prod(a.shape if b.ndim == 3 else a.shape[-2:]) * b.shape[-1])
+
+
+def _multi_head(given: Named) -> int:
+    """The fused path of `nn.MultiheadAttention` in inference."""
+    query = given["query"]
+    return 0 if query.is_nested else int(query.numel() * (8 * query.shape[2] + 4 * query.shape[1]))
+
+
+def _product(a: str, b: str) -> Callable[[Named], int]:
+    return lambda given: 2 * given[a].numel() * (given[b].shape[-1] if given[b].ndim > 1 else 1)
+
+
+# What PyTorch's counter lacks.
+_FORMULAS: dict[str, Callable[[Named], int]] = {
+    "aten::mv": _product("self", "vec"),
+    "aten::dot": _product("self", "tensor"),
+    "aten::addmv": _product("mat", "vec"),
+    "aten::addbmm": _product("batch1", "batch2"),
+    "aten::addmm_": _product("mat1", "mat2"),
+    "aten::baddbmm_": _product("batch1", "batch2"),
+    "aten::_addmm_activation": _product("mat1", "mat2"),
+    "aten::_int_mm": _product("self", "mat2"),
+    "aten::_grouped_mm": _grouped_product,
+    "aten::_scaled_grouped_mm": _grouped_product,
+    "aten::_native_multi_head_attention": _multi_head,
+}
+
+
+def _is_pytorch_attention(name: str) -> bool:
+    return name.startswith(("aten::_scaled_dot_product", "aten::scaled_dot_product"))
+
+
+def flops(call: Dispatch, result: Any) -> Flops:
+    name = name_of(call.op)
+    if name in _attention.OPS:
+        products = _attention.flops_of_products(_attention.OPS[name](*call.args))
+        return _attention_flops(*products, name == _attention.BACKWARD)
+    if _is_pytorch_attention(name) and not call.args[0].is_nested:
+        return _pytorch_attention(_named(call), name.endswith("backward"))
+    if name in _FORMULAS:
+        return Flops(_FORMULAS[name](_named(call)))
+    if formula := flop_registry.get(getattr(call.op, "_overloadpacket", call.op)):
+        options = {key: value for key, value in call.kwargs.items() if key != "out"}
+        return Flops(int(formula(*call.args, **options, out_val=result)))
+    return Flops(0)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether it is only a series of other ops. Without autograd, a mode meets it whole."""
+    return (
+        isinstance(op, torch._ops.OpOverload)
+        and op.namespace == "aten"
+        and torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+    )
+
+
+def run_in_parts(call: Dispatch) -> Any:
+    return call.op._op_dk(_COMPOSITE, *call.args, **call.kwargs)
+
+
+def _size(x: Tensor) -> int:
+    """An expanded axis counts once."""
+    if x.layout is not torch.strided or x.is_nested:
+        return 0
+    sizes = (min(n, 1) if step == 0 else n for n, step in zip(x.shape, x.stride(), strict=True))
+    return math.prod(sizes) * x.element_size()
+
+
+def _total(tensors: list[Tensor]) -> int:
+    plain = (x for x in tensors if x.layout is torch.strided and not x.is_nested)
+    return sum({(storage_id(x), x.storage_offset(), x.shape): _size(x) for x in plain}.values())
+
+
+def bytes_moved(call: Dispatch, result: Any) -> int:
+    """0 for views and bare allocations."""
+    name, operands = name_of(call.op), tensors_in((call.args, call.kwargs))
+    written = [*call.written(), *call.made(result)]
+    if name.startswith(_ALLOCATIONS) or not written or torch.Tag.inplace_view in _tags(call):
+        return 0
+    if name in _OVERWRITES or name.endswith("_like") or name.startswith("aten::new_"):
+        operands = operands[1:]
+    read = [x for x in operands if x is not call.kwargs.get("out")]
+    if name in _GATHERS:
+        return 2 * _total(written) + _total(read[1:])
+    unread = 0
+    if name in _attention.OPS and (attention := _attention.OPS[name](*call.args)).tables():
+        share = _attention.share_of_cache_read(attention)
+        unread = round((1 - share) * _total([attention.k, attention.v]))
+    return _total(read) + _total(written) - unread
+
+
+def _tags(call: Dispatch) -> list[Any]:
+    return list(getattr(call.op, "tags", []))
+
+
+def arithmetic(call: Dispatch) -> str:
+    """The dtype whose peak bounds the call's products."""
+    name = name_of(call.op)
+    matrices = [x for x in tensors_in(call.args) if x.ndim >= 2] or tensors_in(call.args)
+    dtype = matrices[0].dtype
+    if name not in _attention.OPS and (narrow := {x.dtype for x in matrices} & _EIGHT_BITS):
+        return "int8" if torch.int8 in narrow else "float8"
+    backends: Any = torch.backends
+    switch = backends.cudnn.conv if "convolution" in name else backends.cuda.matmul
+    if dtype is torch.float32 and matrices[0].is_cuda and switch.fp32_precision == "tf32":
+        return "tf32"
+    return "float8" if dtype == torch.float8_e4m3fn else str(dtype).removeprefix("torch.")
