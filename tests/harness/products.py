@@ -37,7 +37,8 @@ def forced_kernels(device):
         return answers[-1]
 
     def poisoned(tensor, *shape, **options):
-        return new_empty(tensor, *shape, **options).fill_(math.nan)
+        empty = new_empty(tensor, *shape, **options)
+        return empty.fill_(math.nan if empty.is_floating_point() else -1)
 
     new_empty = torch.Tensor.new_empty
     with contextlib.ExitStack() as stack:

@@ -27,6 +27,7 @@ from xformers.ops.fmha import (
 from xformers.ops.indexing import index_select_cat, scaled_index_add
 from xformers.ops.rmsnorm import RMSNorm
 from xformers.ops.rope_padded import rope_padded
+from xformers.ops.sp24 import Sparse24Tensor, sparsify24, sparsify24_like
 from xformers.ops.swiglu_op import (
     SwiGLU,
     SwiGLUEagerOp,

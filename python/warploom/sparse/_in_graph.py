@@ -1,0 +1,7 @@
+"""Imported when Dynamo first meets `sparsify24`, so that nobody else pays for importing Dynamo."""
+
+import torch
+
+from warploom.sparse import _sparsify24
+
+torch.compiler.allow_in_graph(_sparsify24.apply)

@@ -1,0 +1,119 @@
+"""Pruning to 2:4, and what becomes of the gradient."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.ops import sparse24 as ops
+from warploom.ops.attention.lowering import autocast
+from warploom.sparse._tensor24 import Mask, Parts, Sparse24Tensor, densified
+
+Gradient = str | tuple[float, float]
+
+
+class _Mode(NamedTuple):
+    """The gradient is multiplied by `pruned` or `kept`, and stays dense unless it is `packed`."""
+
+    pruned: float
+    kept: float
+    packed: bool = False
+
+
+_MODES = {"masked": (0.0, 1.0, False), "straight": (1.0, 1.0, False), "sparse": (0.0, 1.0, True)}
+
+
+def _mode_of(op: str, gradient: Gradient) -> tuple[float, float, bool]:
+    if isinstance(gradient, str) and gradient in _MODES:
+        return _MODES[gradient]
+    if isinstance(gradient, tuple) and [isinstance(x, int | float) for x in gradient] == [True] * 2:
+        return float(gradient[0]), float(gradient[1]), False
+    raise ValueError(
+        f"{op}: gradient is {gradient!r}, but needs to be one of {list(_MODES)}, "
+        "or a pair of factors (pruned, kept)"
+    )
+
+
+class _Sparsify(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, rule: int, mask: Mask | None, dense: bool, mode: _Mode
+    ) -> Tensor:
+        ctx.mode, ctx.mask = mode, mask
+        if mask is not None:
+            return mask.apply(x) if dense else mask.pack(x)
+        out = Sparse24Tensor(x.shape, Parts(*ops.PRUNE(x.detach(), rule)))
+        ctx.mask = Mask.of(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        mode, mask = ctx.mode, ctx.mask
+        if not mode.packed:
+            grad = densified(grad)
+            if (mode.pruned, mode.kept) != (1, 1):
+                grad = mask.apply(grad, mode.pruned, mode.kept)
+        elif not (isinstance(grad, Sparse24Tensor) and mask.is_that_of(grad)):
+            grad = mask.pack(densified(grad))
+        return grad, None, None, None, None
+
+
+def apply(x: Tensor, rule: int, pattern: Sparse24Tensor | None, dense: bool, *mode: Any) -> Any:
+    """Dynamo puts this in its graph whole, since it cannot trace the making of a subclass."""
+    return _Sparsify.apply(
+        x, rule, None if pattern is None else Mask.of(pattern), dense, _Mode(*mode)
+    )
+
+
+def _run(*arguments: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        import warploom.sparse._in_graph  # noqa: F401
+    return apply(*arguments)
+
+
+def _matrix(op: str, x: Tensor) -> Tensor:
+    if x.ndim != 2 or x.dtype not in ops.DTYPES:
+        raise ValueError(
+            f"{op}: x is {x.dtype} of shape {list(x.shape)}, "
+            f"but needs to be a matrix of one of {ops.DTYPES}"
+        )
+    return autocast(x.to_dense() if isinstance(x, Sparse24Tensor) else x)
+
+
+def sparsify24(
+    x: Tensor, *, keep: str = "largest_abs", gradient: Gradient = "masked"
+) -> Sparse24Tensor:
+    """Prunes a matrix of any size to 2:4, and packs it and its transpose in the same pass.
+
+    Args:
+        keep: "largest_abs" or "largest" takes each 4 x 4 tile's elements in falling order, while
+            their row and column hold fewer than two. "causal1122" goes row by row, and keeps at
+            most 1, 1, 2 and 2. "largest_abs_in_rows" and "largest_in_rows" keep exactly two of
+            each four along a row; products with their transpose are then dense ones.
+        gradient: what x gets. "masked" is zero where pruned, "straight" is left whole, a pair
+            (pruned, kept) multiplies by those factors, and "sparse" is a 2:4 tensor.
+    """
+    if keep not in ops.RULES:
+        raise ValueError(f"sparsify24: keep is {keep!r}, but needs to be one of {ops.RULES}")
+    mode = _mode_of("sparsify24", gradient)
+    out: Sparse24Tensor = _run(_matrix("sparsify24", x), ops.RULES.index(keep), None, False, *mode)
+    return out
+
+
+def sparsify24_like(
+    x: Tensor, pattern: Tensor, *, gradient: Gradient = "masked", dense: bool = False
+) -> Tensor:
+    """Prunes x with the mask of the 2:4 tensor `pattern`. With `dense`, gives a plain tensor."""
+    op = "sparsify24_like"
+    if not isinstance(pattern, Sparse24Tensor):
+        raise ValueError(
+            f"{op}: pattern is a {type(pattern).__name__}, but needs to be a Sparse24Tensor"
+        )
+    x, mode = _matrix(op, x), _mode_of(op, gradient)
+    if x.shape != pattern.shape or x.device != pattern.device:
+        raise ValueError(
+            f"{op}: x has shape {list(x.shape)} on {x.device}, "
+            f"but needs that of pattern, {list(pattern.shape)} on {pattern.device}"
+        )
+    out: Tensor = _run(x, 0, pattern, dense, *mode)
+    return out
