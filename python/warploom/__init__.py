@@ -1,6 +1,6 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import deploy, memory, nn, optim, patterns, profiler
+from warploom import deploy, memory, nn, optim, patterns, profiler, sparse
 from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._paged_cache import CacheFullError, PagedCache
@@ -64,6 +64,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "scaled_index_add",
     "softmax",
+    "sparse",
     "stack_or_none",
     "swiglu",
     "swiglu_packed",
