@@ -20,7 +20,8 @@ class Backward {
         tiles_(problem_, block.panels, scratch.of_thread),
         sums_(problem_, call.most_keys, scratch.of_unit),
         turn_(turn),
-        trusts_out_(problem_.q.dtype == DType::kFloat32 || call.most_keys > kTileKeys) {}
+        trusts_out_(problem_.q.dtype == DType::kFloat32 || call.most_keys > kTileKeys ||
+                    !call.result.lse_residual) {}
 
   void run() {
     for (int i = 0; i < block_.panels; ++i) {
@@ -205,7 +206,8 @@ class Backward {
   const KeySums sums_;
   Turn& turn_;
   /// The rounding of a 16-bit `out` adds up in the gradient of a key that many queries see. Where
-  /// one tile holds all the keys, the deltas can do without it.
+  /// one tile holds all the keys, the deltas can do without it. But a result that has no residual
+  /// may have been merged with that of other keys, which only `out` knows of.
   const bool trusts_out_;
   Interval entered_{};
   Prefetcher prefetcher_;
