@@ -1,14 +1,16 @@
 """The Muon optimizer."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from warploom.ops.products.newton_schulz import newton_schulz, schedule
+from warploom.ops.sharding import is_dtensor
 
 # Enough to fill a GPU many times over, and on the CPU to stay near its caches. A batch takes up to
 # six times as many bfloat16 elements of temporary memory.
@@ -16,14 +18,37 @@ _GPU_BATCH_ELEMENTS = 1 << 26
 _CPU_BATCH_ELEMENTS = 1 << 18
 
 
-def _batches(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-    alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-    for parameter in parameters:
-        alike[parameter.shape, parameter.device].append(parameter)
+def _batches(parameters: list[Any]) -> Iterator[list[Tensor]]:
+    alike: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
+    for p in parameters:
+        alike[p.shape, (p.device_mesh, p.placements) if is_dtensor(p) else p.device].append(p)
     for same in alike.values():
         limit = _CPU_BATCH_ELEMENTS if same[0].is_cpu else _GPU_BATCH_ELEMENTS
         size = max(limit // same[0].numel(), 1)
+        if is_dtensor(same[0]):
+            from warploom.optim._sharded import count_sharers
+
+            size *= count_sharers(same[0])
         yield from (same[first : first + size] for first in range(0, len(same), size))
+
+
+def _local(tensor: Any) -> Tensor:
+    local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return local
+
+
+def _orthogonalise(stacked: Tensor, like: Any, group: dict[str, Any]) -> Iterable[Tensor]:
+    function = functools.partial(
+        newton_schulz,
+        coefficients=group["ns_coefficients"],
+        steps=group["ns_steps"],
+        eps=group["eps"],
+    )
+    if not is_dtensor(like):
+        return function(stacked)
+    from warploom.optim._sharded import map_matrices
+
+    return map_matrices(function, stacked, like)
 
 
 def _rate_factor(rule: str | None, rows: int, columns: int) -> float:
@@ -49,7 +74,7 @@ class Muon(torch.optim.Muon):
     """`torch.optim.Muon`, with its arguments and state dict, on `newton_schulz`.
 
     Parameters of one shape are orthogonalised together. `ns_coefficients` may also hold one triple
-    for each step.
+    for each step. Sharded parameters, as under FSDP2, are dealt out whole among the ranks.
     """
 
     @torch.no_grad()
@@ -66,26 +91,21 @@ class Muon(torch.optim.Muon):
         return loss
 
     def _direction(self, parameter: Any, group: dict[str, Any]) -> Tensor:
-        state = self.state[parameter]
+        state, gradient = self.state[parameter], parameter.grad
+        if is_dtensor(gradient):  # It may still be a sum that is spread over ranks.
+            gradient = gradient.redistribute(placements=parameter.placements)
         if "momentum_buffer" not in state:
-            state["momentum_buffer"] = torch.zeros_like(parameter.grad)
-        average: Tensor = state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
-        return (
-            torch.lerp(parameter.grad, average, group["momentum"]) if group["nesterov"] else average
-        )
+            state["momentum_buffer"] = torch.zeros_like(gradient)
+        gradient, momentum = _local(gradient), group["momentum"]
+        average = _local(state["momentum_buffer"]).lerp_(gradient, 1 - momentum)
+        return torch.lerp(gradient, average, momentum) if group["nesterov"] else average
 
     def _update(self, batch: list[Tensor], group: dict[str, Any]) -> None:
-        rows, columns = batch[0].shape
-        stacked = batch[0].new_empty((len(batch), rows, columns), dtype=torch.bfloat16)
+        shards = [_local(parameter) for parameter in batch]
+        stacked = shards[0].new_empty((len(batch), *shards[0].shape), dtype=torch.bfloat16)
         for parameter, direction in zip(batch, stacked, strict=True):
             direction.copy_(self._direction(parameter, group))
-        updates = newton_schulz(
-            stacked,
-            coefficients=group["ns_coefficients"],
-            steps=group["ns_steps"],
-            eps=group["eps"],
-        )
         rate = float(group["lr"])
-        adjusted = rate * _rate_factor(group["adjust_lr_fn"], rows, columns)
-        for parameter, update in zip(batch, updates, strict=True):
-            parameter.mul_(1 - rate * group["weight_decay"]).add_(update, alpha=-adjusted)
+        adjusted = rate * _rate_factor(group["adjust_lr_fn"], *batch[0].shape)
+        for shard, update in zip(shards, _orthogonalise(stacked, batch[0], group), strict=True):
+            shard.mul_(1 - rate * group["weight_decay"]).add_(update, alpha=-adjusted)
