@@ -1,6 +1,6 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import deploy, memory, nn, optim, patterns, profiler, sparse
+from warploom import deploy, distributed, memory, nn, optim, patterns, profiler, sparse
 from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._paged_cache import CacheFullError, PagedCache
@@ -44,6 +44,7 @@ __all__ = [
     "bias_activation",
     "cross_entropy",
     "deploy",
+    "distributed",
     "explain",
     "gate",
     "get_stack_strides",

@@ -3,7 +3,7 @@
 # ruff: noqa: F401 - this module gathers names
 
 from warploom import get_stack_strides, stack_or_none, unbind
-from xformers.ops import fmha
+from xformers.ops import differentiable_collectives, fmha
 from xformers.ops.fmha import (
     AttentionBias,
     AttentionOp,
@@ -25,8 +25,17 @@ from xformers.ops.fmha import (
     memory_efficient_attention_forward_requires_grad,
 )
 from xformers.ops.indexing import index_select_cat, scaled_index_add
+from xformers.ops.ipc import init_ipc
+from xformers.ops.modpar_layers import ColumnParallelLinear, RowParallelLinear
 from xformers.ops.rmsnorm import RMSNorm
 from xformers.ops.rope_padded import rope_padded
+from xformers.ops.seqpar import sequence_parallel_leading_matmul, sequence_parallel_trailing_matmul
+from xformers.ops.sequence_parallel_fused_ops import (
+    fused_allgather_and_anything,
+    fused_allgather_and_linear,
+    fused_anything_and_reducescatter,
+    fused_linear_and_reducescatter,
+)
 from xformers.ops.sp24 import Sparse24Tensor, sparsify24, sparsify24_like
 from xformers.ops.swiglu_op import (
     SwiGLU,

@@ -25,7 +25,10 @@ KEPT_BY_DEFAULT = {
     "aten._scaled_dot_product_flash_attention",
     "aten._scaled_dot_product_flash_attention_for_cpu",
     "warploom.attention",
+    "warploom.gather_linear",
     "warploom.linear",
+    "warploom.linear_scatter",
+    "warploom.ring_attention",
     "warploom.swiglu",
     "warploom.tiled_matmul",
 }

@@ -1,0 +1,109 @@
+"""One rank's part in a parallel linear layer: its arguments, and its products."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.distributed._peers import describe
+from warploom.ops.products import plan
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8_ALIGNMENT = 16
+_FIRST_FP8_GPU = (8, 9)
+
+
+class Call(NamedTuple):
+    x: Tensor
+    weights: list[Tensor]  # Each [outputs, inputs].
+    x_scale: Tensor | None  # One for the tensor, or one for each row. So are the weights'.
+    weight_scales: list[Tensor]
+    dtype: torch.dtype
+    ranks: int
+    stripes: int  # With 0, the transfer does not overlap the products.
+    group: str
+    timeout_s: float
+
+    @property
+    def parts(self) -> int:
+        """Into how many the rows of all ranks are cut."""
+        return self.ranks if self.stripes else 1
+
+    def operands(self) -> list[Tensor]:
+        """The rows of x, and if it is scaled, a column of their scales."""
+        rows = plan.as_rows(self.x)
+        if self.x_scale is None:
+            return [rows]
+        return [rows, self.x_scale.float().reshape(-1, 1).expand(len(rows), 1)]
+
+    def check(self, op: str, divisor: int = 1) -> None:
+        x = self.x
+        if x.ndim < 2 or len(x) % divisor:
+            multiple = f", with rows that {divisor} ranks divide" if divisor > 1 else ""
+            raise ValueError(
+                f"{op}: the input has shape {list(x.shape)}, "
+                f"but needs [rows, ..., inputs]{multiple}"
+            )
+        for weight in self.weights:
+            plan.require_shape(op, "a weight", weight, outputs=None, inputs=x.shape[-1])
+            if self.x_scale is None:
+                plan.require_alike(op, {"the input": x, "a weight": weight})
+        if self.dtype not in plan.DTYPES:
+            raise ValueError(f"{op}: out_dtype is {self.dtype}, but needs to be in {plan.DTYPES}")
+        if self.x_scale is not None:
+            scales = [self.x_scale, *self.weight_scales]
+            for tensor, scale in zip([x, *self.weights], scales, strict=True):
+                _check_scaled(op, tensor, scale, x.device)
+
+
+def _check_scaled(op: str, tensor: Tensor, scale: Tensor, device: torch.device) -> None:
+    if tensor.dtype not in _FP8 or scale.numel() not in (1, tensor.shape[:-1].numel()):
+        raise ValueError(
+            f"{op}: got {describe(operand=tensor, scale=scale)}, "
+            "but needs float8, with one scale or one for each row"
+        )
+    if tensor.device != device or scale.device != device:
+        raise ValueError(
+            f"{op}: an operand is on {tensor.device} and its scale on {scale.device}, "
+            f"but both need to be on {device}"
+        )
+
+
+def _has_fp8_product(x: Tensor, weight: Tensor, out: Tensor, is_by_row: bool) -> bool:
+    return (
+        x.is_cuda
+        and torch.cuda.get_device_capability(x.device) >= _FIRST_FP8_GPU
+        and min(x.numel(), weight.numel()) > 0
+        and all(size % _FP8_ALIGNMENT == 0 for size in weight.shape)
+        and (torch.float8_e4m3fn is weight.dtype or (x.dtype is not weight.dtype and not is_by_row))
+        and (out.dtype is torch.bfloat16 if is_by_row else out.dtype is not torch.float64)
+    )
+
+
+def _multiply_scaled(call: Call, operands: list[Tensor], index: int, out: Tensor) -> None:
+    (x, x_scales), weight = operands, call.weights[index]
+    weight_scales = call.weight_scales[index].float().reshape(1, -1)
+    assert call.x_scale is not None
+    # Without an overlap, one product holds the rows of several ranks, each with its own scale.
+    is_by_row = max(call.x_scale.numel(), weight_scales.numel()) > 1 or not call.stripes
+    if not _has_fp8_product(x, weight, out, is_by_row):
+        out.copy_((x.float() @ weight.float().T) * x_scales * weight_scales)
+        return
+    scales = (
+        (x_scales, weight_scales.expand(1, len(weight)))
+        if is_by_row
+        else (x_scales[0], weight_scales[0])
+    )
+    aligned = [scale.clone(memory_format=torch.contiguous_format) for scale in scales]
+    torch._scaled_mm(x.contiguous(), weight.contiguous().T, *aligned, out_dtype=out.dtype, out=out)
+
+
+def multiply(call: Call, operands: list[Tensor], outs: list[Tensor]) -> None:
+    """Fills `outs` with the products of some rows of `Call.operands` and each weight."""
+    for index, (weight, out) in enumerate(zip(call.weights, outs, strict=True)):
+        if call.x_scale is not None:
+            _multiply_scaled(call, operands, index, out)
+        elif out.dtype is weight.dtype:
+            torch.mm(operands[0], weight.T, out=out)
+        else:
+            out.copy_(operands[0] @ weight.T)
