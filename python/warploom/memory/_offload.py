@@ -1,0 +1,115 @@
+"""Runs a model whose layers live in host memory."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from warploom.memory._layers import default_layers, place
+from warploom.memory._schedule import Schedule
+from warploom.memory._transfer import Copier
+
+_OFFLOADED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+class Offload:
+    """What `offload` returns. The model works without it being kept."""
+
+    def __init__(self, model: nn.Module, schedule: Schedule) -> None:
+        self._schedule, self._undo = schedule, contextlib.ExitStack()
+        self._undo.callback(schedule.reset)
+        _OFFLOADED.update(model.modules())
+        self._undo.callback(_OFFLOADED.difference_update, list(model.modules()))
+        for index, layer in enumerate(schedule.layers):
+            self._wrap(layer.module, index)
+        for parameter in schedule.residents:
+            self._watch(parameter, lambda _: schedule.note_gradient(None))
+        for weight in schedule.weights:
+            self._watch(weight.twin, lambda _, weight=weight: schedule.note_gradient(weight))
+
+    @contextlib.contextmanager
+    def accumulate(self) -> Iterator[None]:
+        """Backward passes inside add to each `.grad`. The next one outside steps with the sums."""
+        before, self._schedule.accumulates = self._schedule.accumulates, True
+        try:
+            yield
+        finally:
+            self._schedule.accumulates = before
+
+    def remove(self) -> None:
+        """Makes it an ordinary model again. Its tensors stay where they are: move it with `to`."""
+        self._undo.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "offload: an offloaded model cannot be copied or pickled: "
+            "use its state_dict(), or call remove() first"
+        )
+
+    def _wrap(self, module: nn.Module, index: int) -> None:
+        # Forward hooks would not do: none runs after a KeyboardInterrupt.
+        if "forward" in vars(module):
+            self._undo.callback(setattr, module, "forward", module.forward)
+        else:
+            self._undo.callback(delattr, module, "forward")
+        wrapper = functools.partial(self._call, index, module.forward)
+        module.forward = functools.update_wrapper(wrapper, module.forward)
+        self._undo.enter_context(module.register_state_dict_pre_hook(self._recover()))
+        self._undo.enter_context(module.register_load_state_dict_pre_hook(self._recover()))
+
+    def _recover(self) -> Callable[..., None]:
+        return lambda *_: self._schedule.recover()
+
+    def _watch(self, tensor: Tensor, hook: Callable[..., None]) -> None:
+        """Also a frozen parameter, which may be trained later."""
+        if isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex()):
+            is_trained = tensor.requires_grad
+            handle = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
+            self._undo.enter_context(handle)
+            tensor.requires_grad_(is_trained)
+
+    def _call(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            self._schedule.enter(index, stack)
+            return forward(*args, **kwargs)
+
+
+def offload(
+    model: nn.Module,
+    *,
+    layers: Iterable[nn.Module] | None = None,
+    optimizer: Optimizer | None = None,
+    device: torch.device | str = "cuda",
+) -> Offload:
+    """Keeps the weights of `model`'s layers in pinned host memory, and streams them to `device`.
+
+    The model is changed in place, and is called as before. At most three layers are on the device
+    at a time, beside whatever belongs to no layer.
+
+    Args:
+        layers: In the order in which they run. By default, the members of the model's outermost
+            `ModuleList`s and `Sequential`s.
+        optimizer: Any that treats each parameter apart. Its state lives on the host too, and each
+            backward pass steps it, a layer at a time. Without one, gradients go to each `.grad`.
+        device: A CUDA device, or "cpu" to try code without one.
+    """
+    device = torch.device(device)
+    if device.type not in ("cuda", "cpu"):
+        raise ValueError(f"offload: device is {device}, but needs to be a CUDA device or the CPU")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"offload: optimizer is {optimizer!r}, but needs to be an Optimizer")
+    if any(module in _OFFLOADED for module in model.modules()):
+        raise ValueError("offload: the model, or a part of it, is offloaded already")
+    if optimizer is not None:
+        own = set(model.parameters())
+        if any(p not in own for group in optimizer.param_groups for p in group["params"]):
+            raise ValueError("offload: the optimizer has a parameter that is not in model")
+    modules = list(dict.fromkeys(default_layers(model) if layers is None else layers))
+    copier = Copier(torch.empty(0, device=device).device)  # With its index.
+    placed = place(model, modules, copier)
+    return Offload(model, Schedule(placed, list(model.parameters()), copier, optimizer))

@@ -1,0 +1,115 @@
+"""Pinned host memory, and copies to and from it that run beside the computation."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+_LEAST_MAPPED_BYTES = 1 << 20
+_PINNING_THREADS = 8
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
+
+
+class _PinnedPages(mmap.mmap):
+    """PyTorch's pinned allocator rounds sizes up to powers of two, and never gives memory back."""
+
+    unpin: Callable[[], object] | None = None
+
+    def __del__(self) -> None:
+        if self.unpin is not None:
+            self.unpin()
+
+
+def _pinned_like(tensor: Tensor, device: torch.device) -> Tensor:
+    is_cuda = device.type == "cuda"
+    if not is_cuda or tensor.nbytes < _LEAST_MAPPED_BYTES:
+        return torch.empty_like(tensor, device="cpu", pin_memory=is_cuda)
+    pages = _PinnedPages(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+    for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):  # A fork would copy all pinned pages.
+        with contextlib.suppress(OSError):
+            pages.madvise(advice)
+    flat = torch.frombuffer(pages, dtype=torch.uint8)
+    flat[:: mmap.PAGESIZE].zero_()  # The driver would fault them in, but one thread at a time.
+    runtime, address = torch.cuda.cudart(), flat.data_ptr()
+    with torch.cuda.device(device):
+        if status := int(runtime.cudaHostRegister(address, flat.nbytes, _PORTABLE)):
+            raise torch.OutOfMemoryError(
+                f"offload: could not pin {flat.nbytes} more bytes of host memory "
+                f"(CUDA error {status})"
+            )
+    pages.unpin = lambda: runtime.cudaHostUnregister(address)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return flat.view(tensor.dtype).as_strided(tensor.shape, strides)
+
+
+class Transfer:
+    """Copies under way. It holds their device tensors, which only a wait makes safe to free."""
+
+    def __init__(self, tensors: Sequence[Tensor], lane: torch.cuda.Stream | None) -> None:
+        self._tensors = tensors
+        self._done = None if lane is None else lane.record_event()
+        self._owner = None if lane is None else torch.cuda.current_stream(lane.device)
+
+    def wait(self) -> Sequence[Tensor]:
+        """Makes the current stream wait, not the host."""
+        if self._done is not None and self._owner is not None:
+            stream = torch.cuda.current_stream(self._owner.device)
+            stream.wait_event(self._done)
+            if stream != self._owner:
+                for tensor in self._tensors:
+                    tensor.record_stream(stream)
+        return self._tensors
+
+    def __del__(self) -> None:
+        if self._done is not None and self._owner is not None:
+            self._owner.wait_event(self._done)
+
+
+class Copier:
+    """A stream for each direction. A copy starts after the work that is queued so far.
+
+    Device memory comes from the computing stream's pool, so it is reused in a fixed order however
+    far the host runs ahead. With the CPU as the device, copies are made at once.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._up, self._down = (
+            torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2)
+        )
+
+    def host_like(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self._up is None or len(tensors) < 2:
+            return [_pinned_like(tensor, self.device) for tensor in tensors]
+        with ThreadPoolExecutor(_PINNING_THREADS) as pool:
+            return list(pool.map(lambda tensor: _pinned_like(tensor, self.device), tensors))
+
+    def is_staged(self, tensor: Tensor) -> bool:
+        """Whether copies of this host tensor can run beside the computation."""
+        return tensor.is_cpu and (self._up is None or tensor.is_pinned())
+
+    def upload(self, sources: Sequence[Tensor]) -> Transfer:
+        targets = [torch.empty_like(source, device=self.device) for source in sources]
+        self._copy(self._up, targets, sources)
+        return Transfer(targets, self._up)
+
+    def download(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Transfer:
+        self._copy(self._down, targets, sources)
+        return Transfer(sources, self._down)
+
+    def synchronize(self) -> None:
+        for lane in (self._up, self._down):
+            if lane is not None:
+                lane.synchronize()
+
+    def _copy(
+        self, lane: torch.cuda.Stream | None, targets: Sequence[Tensor], sources: Sequence[Tensor]
+    ) -> None:
+        if lane is not None:
+            lane.wait_stream(torch.cuda.current_stream(self.device))
+        with contextlib.nullcontext() if lane is None else torch.cuda.stream(lane):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)

@@ -1,0 +1,155 @@
+"""What becomes of an offloaded gradient: it is added to the host's, or the optimizer takes it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from warploom.memory._layers import Weight
+from warploom.memory._transfer import Copier, Transfer
+
+_GRADIENT = object()  # Its key, among those of a weight's optimizer state.
+
+
+def _is_streamed(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+class Updater:
+    """Serves one backward pass. Without an optimizer, it only accumulates."""
+
+    def __init__(
+        self, copier: Copier, optimizer: Optimizer | None, gradients: dict[Weight, Tensor]
+    ) -> None:
+        self._copier, self._optimizer = copier, optimizer
+        self._gradients = gradients  # Pinned memory that outlasts `zero_grad`.
+        groups = [] if optimizer is None else optimizer.param_groups
+        self._group_of = {p: index for index, group in enumerate(groups) for p in group["params"]}
+        self._stepped_groups: dict[int, dict[str, Any]] = {}
+        self._arriving: dict[Weight, tuple[list[Any], Transfer]] = {}
+        self._leaving: Transfer | None = None
+        self._updated: set[Weight] = set()
+
+    def steps(self, parameter: Tensor) -> bool:
+        return parameter in self._group_of
+
+    def prefetch(self, weights: Iterable[Weight]) -> None:
+        """Starts on the state and earlier gradients of these weights, and forgets any others'."""
+        wanted = [x for x in weights if x.host.requires_grad and x not in self._updated]
+        self._arriving = {x: self._arriving.get(x) or self._upload(x) for x in wanted}
+
+    def update(self, weights: list[Weight]) -> None:
+        """Takes each twin's gradient. The weights that `steps` need to have been fetched."""
+        self._check_once(weights)
+        states = {weight: self._arrive(weight) for weight in weights}
+        stepped = [weight for weight in weights if self.steps(weight.host)]
+        self._step({x.host: (x.arrive(), states[x]) for x in stepped})
+        copies = [(weight.host, weight.twin.data) for weight in stepped]
+        copies += self._store_states({weight.host: states[weight] for weight in stepped})
+        copies += self._store_gradients([x for x in weights if not self.steps(x.host)])
+        for weight in stepped:
+            weight.host.grad = weight.twin.grad = None
+        # This frees the previous layer's tensors, once they have left.
+        self._leaving = self._copier.download([x[0] for x in copies], [x[1] for x in copies])
+
+    def finish(self, residents: list[Tensor]) -> None:
+        """Steps the parameters that stay on the device, with their state."""
+        if self._optimizer is None:
+            return
+        trained = [p for p in residents if p.grad is not None and self.steps(p)]
+        states = {p: self._optimizer.state[p] for p in trained}
+        for parameter, state in states.items():
+            state.update({k: x.to(parameter.device) for k, x in state.items() if _is_streamed(x)})
+        self._step({parameter: (parameter, state) for parameter, state in states.items()})
+        for parameter in trained:
+            parameter.grad = None
+        for index, stepped in self._stepped_groups.items():  # Some count their steps in the group.
+            group = self._optimizer.param_groups[index]
+            group.update(stepped, params=group["params"])
+
+    def _check_once(self, weights: list[Weight]) -> None:
+        for weight in self._updated.intersection(weights):
+            if self.steps(weight.host):
+                raise RuntimeError(
+                    f"offload: a weight of shape {list(weight.host.shape)} got a second gradient "
+                    "after its step. Checkpoint shared weights with use_reentrant=False"
+                )
+            self._copier.synchronize()  # Its first gradient is about to be read back.
+        self._updated.update(weights)
+
+    def _host_state(self, parameter: Tensor) -> dict[Any, Any]:
+        has_state = self._optimizer is not None and self.steps(parameter)
+        return self._optimizer.state.get(parameter, {}) if has_state else {}  # type: ignore[union-attr]
+
+    def _upload(self, weight: Weight) -> tuple[list[Any], Transfer]:
+        held = {**self._host_state(weight.host), _GRADIENT: weight.host.grad}
+        keys = [key for key, value in held.items() if _is_streamed(value)]
+        return keys, self._copier.upload([held[key] for key in keys])
+
+    def _arrive(self, weight: Weight) -> dict[Any, Any]:
+        """Completes the twin's gradient, and returns its state on the device."""
+        keys, transfer = self._arriving.pop(weight, None) or self._upload(weight)
+        state = self._host_state(weight.host) | dict(zip(keys, transfer.wait(), strict=True))
+        earlier, latest = state.pop(_GRADIENT, None), weight.twin.grad
+        if earlier is not None:
+            weight.twin.grad = earlier if latest is None else earlier.add_(latest)
+        elif latest is not None and latest.is_sparse:
+            weight.twin.grad = latest.to_dense()
+        return state
+
+    def _step(self, stand_ins: dict[Tensor, tuple[Tensor, dict[Any, Any]]]) -> None:
+        """Steps the optimizer as if it had only these parameters, each with this state."""
+        optimizer = self._optimizer
+        if optimizer is None or not stand_ins:
+            return
+        groups: dict[int, dict[str, Any]] = {}
+        for parameter, (stand_in, state) in stand_ins.items():
+            index = self._group_of[parameter]
+            group = groups.setdefault(index, {**optimizer.param_groups[index], "params": []})
+            group["params"].append(stand_in)
+            if "step" in state and (group.get("fused") or group.get("capturable")):
+                state["step"] = state["step"].to(stand_in.device)  # Loading puts it on the host.
+        whole = optimizer.param_groups, optimizer.state
+        try:
+            optimizer.param_groups = list(groups.values())
+            optimizer.state = defaultdict(dict, stand_ins.values())
+            optimizer.step()
+        finally:
+            optimizer.param_groups, optimizer.state = whole
+        self._stepped_groups |= groups
+
+    def _store_states(self, states: dict[Tensor, dict[Any, Any]]) -> list[tuple[Tensor, Tensor]]:
+        """Gives the optimizer its new state, and returns the copies that will fill it."""
+        if self._optimizer is None:
+            return []
+        stored = self._optimizer.state
+        streamed = [(p, k) for p, state in states.items() for k in state if _is_streamed(state[k])]
+        homes = self._homes([(stored[p].get(k), states[p][k]) for p, k in streamed])
+        copies = [(home, states[p][k]) for (p, k), home in zip(streamed, homes, strict=True)]
+        for (parameter, key), home in zip(streamed, homes, strict=True):
+            states[parameter][key] = home
+        stored.update(states)
+        return copies
+
+    def _store_gradients(self, weights: list[Weight]) -> list[tuple[Tensor, Tensor]]:
+        gradients: list[Any] = [weight.twin.grad for weight in weights]
+        before = [self._gradients.get(x) if x.host.grad is None else x.host.grad for x in weights]
+        homes = self._homes(list(zip(before, gradients, strict=True)))
+        for weight, home in zip(weights, homes, strict=True):
+            weight.host.grad = self._gradients[weight] = home
+            weight.twin.grad = None
+        return list(zip(homes, gradients, strict=True))
+
+    def _homes(self, pairs: list[tuple[Any, Tensor]]) -> list[Tensor]:
+        """For each (old home, device tensor): the former if it will do, or else a new one."""
+        fits = [
+            isinstance(home, Tensor)
+            and (home.shape, home.dtype) == (tensor.shape, tensor.dtype)
+            and self._copier.is_staged(home)
+            for home, tensor in pairs
+        ]
+        homeless = [tensor for (_, tensor), fit in zip(pairs, fits, strict=True) if not fit]
+        new = iter(self._copier.host_like(homeless))
+        return [home if fit else next(new) for (home, _), fit in zip(pairs, fits, strict=True)]
