@@ -27,8 +27,10 @@ UNITS = {"cuda": ("TFLOP/s", 1e12), "cpu": ("GFLOP/s", 1e9)}
 SERVING = decoding_cases.TABLES
 # Modules of this package whose `TABLES` holds `LayerTable`s.
 SUITES = (
+    "eight_bit",
     "products",
     "rowwise",
+    "sparse24",
 )
 FAMILIES = {name: importlib.import_module(f"warploom.bench.{name}").TABLES for name in SUITES}
 OVERHEADS = {"host": ("cuda", "cpu"), "first-use": ("cuda",)}

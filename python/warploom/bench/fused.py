@@ -33,6 +33,7 @@ class Layer:
     work: Mapping[str, float]  # Operations or bytes, for each pass that the layer has.
     peers: Sequence[str] = ("eager", "compile")
     builtin: Function | None = None  # For that peer: PyTorch's own kernel for a packed format.
+    truth: Function | None = None  # What ours and builtin compute, if `plain` only resembles it.
     backend: str | None = None  # To force.
     tolerance: float = 2e-2  # For the norm of a difference, over that of eager's result.
 
@@ -123,10 +124,14 @@ def _measure_pass(
             cells[contender] = Cell(problem=summary(error))
     reference: list[Tensor] = next((timer.results for timer in timers.values()), [])
     speeds = race(timers, method)
-    if OURS in timers and _disagreement(layer, timers[OURS].results, reference):
+    if layer.truth:
+        reference = make_pass(name, layer.truth, inputs)()
+    elif OURS in timers and _disagreement(layer, timers[OURS].results, reference):
         reference = _in_float32(layer, name, inputs, reference)
     for contender, seconds in speeds.items():
-        cells[contender] = Cell(seconds, _disagreement(layer, timers[contender].results, reference))
+        is_judged = not layer.truth or contender in (OURS, "builtin")
+        found = _disagreement(layer, timers[contender].results, reference) if is_judged else None
+        cells[contender] = Cell(seconds, found)
     return cells
 
 
