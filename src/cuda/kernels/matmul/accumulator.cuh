@@ -16,8 +16,11 @@ class AccumulatorOf {
   }
 
   WARPLOOM_INLINE void advance(Inbox& inbox, int warp) {
-    start(inbox.take().operands, warp, true);
-    wgmma_wait<1>();
+    const Operands& step = inbox.take().operands;
+    // A sparse step reads its positions from a register for as long as it runs.
+    if constexpr (kOf == OperandKind::kSparse) wgmma_wait<0>();
+    start(step, warp, true);
+    if constexpr (kOf != OperandKind::kSparse) wgmma_wait<1>();
     inbox.release_oldest();
   }
 
