@@ -19,7 +19,8 @@ import torch
 import warploom as wl
 from harness.caches import Decoding
 from harness.cases import Case
-from harness.run import both_passes, forward, placed
+from harness.run import both_passes, forward, options_of, placed
+from warploom.ops import eight_bit
 
 HOPPER, MMA = "hopper", "mma"
 
@@ -40,6 +41,7 @@ def forcing(backend):
 def attention(case, backend=None):
     def prepare():
         inputs = case.finish(placed(case.inputs(), "cuda", case.strides))
+        inputs.pattern = options_of(inputs)["mask"].pattern  # Compiled once, outside any graph.
         return lambda: list((both_passes if case.backward else forward)(inputs).values())
 
     repeats = not case.dropout and (case.deterministic or not case.backward)
@@ -78,6 +80,17 @@ def append(q, k, v):
     caches = k.new_zeros(2, 7, 16, *k.shape[2:])
     wl.append_to_cache(q, k, v, *caches, sequences=sequences, rope=wl.Rope())
     return caches
+
+
+def on_codes(dtype, rows):
+    def op(x, weight, bias):
+        return eight_bit.linear(x, *eight_bit.quantize_rows(weight, dtype), bias)
+
+    return layer(op, (rows, 1040), (WIDTH, 1040), (WIDTH,), backward=False, backend=HOPPER)
+
+
+def sparse_product(a, b):
+    return wl.sparse.sparsify24(a, gradient="masked") @ b
 
 
 # More tiles than a GPU has multiprocessors, so that persistent blocks go round their pipelines.
@@ -127,6 +140,11 @@ FAMILIES = {
     ),
     "swiglu": layer(wl.swiglu_packed, (ROWS, 520), (2, WIDTH, 520), (520, WIDTH), backend=HOPPER),
     "newton_schulz": layer(wl.optim.newton_schulz, (9, 520, WIDTH), backward=False, backend=HOPPER),
+    "int8": on_codes(torch.int8, ROWS),
+    "fp8": on_codes(torch.float8_e4m3fn, ROWS),
+    "int8_few_rows": on_codes(torch.int8, 5),
+    "fp8_few_rows": on_codes(torch.float8_e4m3fn, 29),
+    "sparse24": layer(sparse_product, (ROWS, 520), (520, WIDTH), backend=HOPPER),
 }
 
 

@@ -14,6 +14,7 @@ import torch
 
 import warploom as wl
 from harness.compare import assert_within_rule
+from warploom.ops import eight_bit
 
 # Odd, so that an offset that wraps at a power of two lands on a row with other values.
 PERIOD = 7
@@ -87,6 +88,17 @@ def adding(x, source):
     return wl.scaled_index_add(x.flatten(2).clone(), counting(x).long(), source.flatten(2))
 
 
+def on_int8_codes(x, weight):
+    return eight_bit.linear(x.flatten(2), *eight_bit.quantize_rows(weight, torch.int8))
+
+
+def sparse_product(x, weight):
+    pruned = wl.sparse.sparsify24(x.flatten(0, 2).bfloat16())
+    if x.dtype is torch.float64:
+        pruned = pruned.to_dense().double()
+    return (pruned @ weight[: x.shape[3], : x.shape[3]]).reshape(x.shape)
+
+
 CALLS = {
     "attention": Call(causal, 3),
     "attention_mma": Call(causal, 3, backend="mma"),
@@ -104,6 +116,8 @@ CALLS = {
     "scaled_index_add": Call(adding, 2),
     "linear": Call(lambda x, w: wl.linear(x.flatten(2), w, activation="gelu"), weights=(2,)),
     "swiglu": Call(lambda x, *weights: wl.swiglu(x.flatten(2), *weights), weights=(2, 2, 2)),
+    "int8": Call(on_int8_codes, weights=(2,), backward=False),
+    "sparse24": Call(sparse_product, weights=(2,), backward=False),
 }
 
 
