@@ -16,6 +16,7 @@ from warploom._types import require_integer
 __all__ = [
     "alibi",
     "axial",
+    "block_layout",
     "block_sparsify_tensor",
     "dilated",
     "distances",
@@ -137,6 +138,35 @@ def sample(weights: Tensor, count: int) -> Tensor:
     mask = torch.zeros_like(speeds, dtype=torch.bool)
     mask[speeds.topk(count, sorted=False).indices] = True
     return mask.view(weights.shape)
+
+
+def block_layout(
+    blocks: int,
+    *,
+    windows: Sequence[int] = (),
+    radius: int | None = None,
+    global_blocks: Sequence[int] = (),
+    random_blocks: int = 0,
+) -> Tensor:
+    """bool [blocks, blocks] for `Pattern.from_layout`, of BigBird's and Longformer's parts.
+
+    A block sees its own window (their sizes are `windows`, and the last one repeats), those at most
+    `radius` away, and `random_blocks` others. The `global_blocks` see, and are seen by, all.
+    """
+    _require_at_least(0, "block_layout", blocks=blocks, radius=radius or 0)
+    _require_at_least(0, "block_layout", random_blocks=random_blocks)
+    _require_at_least(1, "block_layout", windows=min(windows, default=1))
+    place = torch.arange(blocks)
+    layout = global_tokens(torch.isin(place, place.new_tensor(global_blocks)))
+    if windows:
+        ends = place.new_tensor([*windows, *[windows[-1]] * blocks]).cumsum(0)
+        window = torch.searchsorted(ends, place, right=True)
+        layout |= window[:, None] == window
+    if radius is not None:
+        layout |= (place[:, None] - place).abs() <= radius
+    if random_blocks:
+        layout.scatter_(1, torch.rand(blocks, blocks).argsort(1)[:, :random_blocks], True)
+    return layout
 
 
 def _blocks(function: str, x: Tensor, block_size: int) -> Tensor:

@@ -3,6 +3,7 @@
 # ruff: noqa: F401 - this module gathers names
 
 from warploom import get_stack_strides, stack_or_none, unbind
+from warploom.sparse import masked_matmul
 from xformers.ops import differentiable_collectives, fmha
 from xformers.ops.fmha import (
     AttentionBias,

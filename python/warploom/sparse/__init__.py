@@ -1,6 +1,15 @@
 """Sparse matrices."""
 
+from warploom.sparse._formats import BlockSparseTensor, CSRTensor
+from warploom.sparse._functions import masked_matmul
 from warploom.sparse._sparsify24 import sparsify24, sparsify24_like
 from warploom.sparse._tensor24 import Sparse24Tensor
 
-__all__ = ["Sparse24Tensor", "sparsify24", "sparsify24_like"]
+__all__ = [
+    "BlockSparseTensor",
+    "CSRTensor",
+    "Sparse24Tensor",
+    "masked_matmul",
+    "sparsify24",
+    "sparsify24_like",
+]

@@ -1,0 +1,173 @@
+"""What CSR and block-sparse tensors share: a tensor subclass over values and their structure.
+
+Autograd sees the subclass, and its gradient is one too. Operations that know about the structure
+are composed above autograd, from `values()`. Elementwise ones run below it, on the values.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from warploom.sparse._structure import Structure
+
+Self = TypeVar("Self", bound="StoredEntries")
+
+_PICKLE_VERSION = 1
+_aten = torch.ops.aten
+# Beside the ops that PyTorch tags as pointwise, these treat all entries alike.
+_ELEMENTWISE = {
+    *(_aten.alias, _aten.clone, _aten.detach, _aten._to_copy, _aten.fill_, _aten.zero_),
+    *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
+    *(_aten.addcdiv_, _aten.addcmul_, _aten.lerp_),
+}
+# Zeros do not change these.
+_TOTALS = {_aten.sum.default, _aten.any.default, _aten.count_nonzero.default}
+
+
+class StoredEntries(Tensor):
+    _values: Tensor  # type: ignore[assignment]  # [batch, entries, size, size]
+    _structure: Structure
+
+    FUNCTIONS: ClassVar[dict[Any, Callable[..., Any]]] = {}
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass  # `__new__` makes the whole tensor, since autograd has to return it.
+
+    @classmethod
+    def _shape(cls, batch: int, structure: Structure) -> tuple[int, ...]:
+        heads, rows, columns = structure.grid
+        return batch, heads, rows * structure.size, columns * structure.size
+
+    @classmethod
+    def _hold(cls: type[Self], structure: Structure, values: Tensor) -> Self:
+        shape = cls._shape(values.shape[0], structure)
+        sparse: Self = Tensor._make_wrapper_subclass(  # type: ignore[assignment, attr-defined]
+            cls, shape, dtype=values.dtype, device=values.device
+        )
+        sparse._values, sparse._structure = values, structure.to(values.device)
+        return sparse
+
+    @classmethod
+    def _of(cls: type[Self], structure: Structure, blocks: Tensor) -> Self:
+        """Differentiable, like its inverse `_blocks`."""
+        sparse: Self = _Wrap.apply(cls, structure, blocks)
+        return sparse
+
+    def _blocks(self) -> Tensor:
+        blocks: Tensor = _Unwrap.apply(self)
+        return blocks
+
+    def to_dense(self, *_: Any, **__: Any) -> Tensor:
+        return self._structure.scatter(self._blocks()).view(self.shape)
+
+    def __repr__(self, **_: Any) -> str:
+        kind = f"{self.dtype}, {self.device}, {self._values[:1].numel()} stored in each matrix"
+        return f"{type(self).__name__}({list(self.shape)}, {kind})"
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        _, state = self.__reduce_ex__(0)
+        copy: Self = _restore(*tree_map_only(Tensor, Tensor.clone, state))
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        structure = self._structure
+        state = {
+            "version": _PICKLE_VERSION,
+            "structure": (structure.grid, structure.size, structure.rows, structure.columns),
+            "values": self._values,
+            "requires_grad": self.requires_grad,
+            "is_parameter": isinstance(self, torch.nn.Parameter),
+        }
+        return _restore, (type(self), state)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return cls.FUNCTIONS.get(func, func)(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        sparse = [x for x in tensors if isinstance(x, StoredEntries)]
+        first, packet = sparse[0], func.overloadpacket
+        is_whole = all(isinstance(x, StoredEntries) or x.ndim == 0 for x in tensors)
+        is_alike = all(x._structure.equals(first._structure) for x in sparse)
+        if packet is _aten.copy_ and len(sparse) == 2 and not is_alike:
+            return first._adopt(sparse[1])
+        if packet is _aten.equal and len(sparse) == 2:
+            return is_alike and torch.equal(first._values, sparse[1]._values)
+        if packet is _aten.new_empty_strided:  # How autograd allocates a first gradient.
+            return first._hold(first._structure, torch.empty_like(first._values))
+
+        is_total = func in _TOTALS or _is_whole_norm(func, *args)
+        is_each = torch.Tag.pointwise in func.tags or packet in (*_ELEMENTWISE, _aten.copy_)
+        writes_dense = func._schema.is_mutable and args[0] is not first
+        if not (is_total or is_each) or not is_whole or writes_dense or "out" in (kwargs or {}):
+            raise NotImplementedError(f"{cls.__name__} has no {func} for these: use to_dense()")
+        if not is_alike:
+            raise NotImplementedError(f"{cls.__name__}: {func} needs the same entries in each")
+        inner, keywords = tree_map_only(StoredEntries, lambda x: x._values, (args, kwargs or {}))
+        out = func(*inner, **keywords)
+        if is_total:
+            return out
+        return first if func._schema.is_mutable else first._hold(first._structure, out)
+
+    def _adopt(self: Self, source: "StoredEntries") -> Self:
+        """Takes the source's entries too, so that a state dict may bring other ones."""
+        if self.shape != source.shape or type(self) is not type(source):
+            raise ValueError(f"copy_: got {source!r}, but needs the shape and kind of {self!r}")
+        self._values = source._values.to(self.device, self.dtype, copy=True)
+        self._structure = source._structure.to(self.device)
+        return self
+
+
+def _is_whole_norm(
+    func: Any, _: Any = None, order: float = 2, axes: Any = None, *rest: Any
+) -> bool:
+    return func is _aten.linalg_vector_norm.default and order >= 0 and axes is None and not rest
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cls: type[StoredEntries], structure: Structure, blocks: Tensor) -> Tensor:
+        ctx.structure = structure
+        return cls._hold(structure, blocks.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if isinstance(grad, StoredEntries):
+            return None, None, grad._blocks()
+        return None, None, ctx.structure.gather(grad if grad.ndim == 4 else grad[:, None])
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sparse: StoredEntries) -> Tensor:
+        ctx.kind, ctx.structure = type(sparse), sparse._structure
+        return sparse._values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        # A copy, since autograd may add to the result in place without seeing who shares it.
+        sparse: Tensor = ctx.kind._of(
+            ctx.structure, grad.clone(memory_format=torch.contiguous_format)
+        )
+        return sparse
+
+
+def _restore(cls: type[Self], state: dict[str, Any]) -> Self:
+    if state.get("version") != _PICKLE_VERSION:
+        raise ValueError(
+            f"{cls.__name__}: the saved form has version {state.get('version')}, but this warploom "
+            f"reads version {_PICKLE_VERSION}"
+        )
+    sparse = cls._hold(Structure(*state["structure"]), state["values"])
+    if state["is_parameter"]:
+        return torch.nn.Parameter(sparse, state["requires_grad"])  # type: ignore[return-value]
+    return sparse.requires_grad_(state["requires_grad"])  # type: ignore[return-value]
+
+
+torch.serialization.add_safe_globals([_restore])
