@@ -1,6 +1,6 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import deploy, distributed, memory, nn, optim, patterns, profiler, sparse
+from warploom import deploy, distributed, memory, models, nn, optim, patterns, profiler, sparse
 from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._paged_cache import CacheFullError, PagedCache
@@ -55,6 +55,7 @@ __all__ = [
     "log_softmax",
     "memory",
     "merge_attention",
+    "models",
     "nn",
     "optim",
     "patterns",

@@ -1,6 +1,7 @@
 """Boolean patterns, compiled once and reused."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from warploom import _native
 from warploom._types import require_integer, require_tensor
 
 _PICKLE_VERSION = 1
+PATTERN_BLOCK = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -75,6 +77,28 @@ def _compile(function: str, cells: Tensor, *arguments: int) -> Pattern:
     # The copies belong to PyTorch, so they can be resized, shared and pinned like any tensor.
     offsets, blocks, bits = (torch.from_dlpack(x).to(cells.device, copy=True) for x in tables)
     return Pattern(offsets, blocks, bits, queries, keys)
+
+
+def pattern_from_strips(strip_of: Callable[[slice], Tensor], queries: int, keys: int) -> Pattern:
+    """Compiles a mask that is never whole. `strip_of(rows)` is bool [rows, keys]."""
+    starts = range(0, max(queries, 1), PATTERN_BLOCK)
+    strips = [Pattern.from_mask(strip_of(slice(i, i + PATTERN_BLOCK))) for i in starts]
+    found, partials = [], 0
+    for line, strip in enumerate(strips):
+        place, bits = strip.blocks[0].unbind(1)
+        renumbered = (bits + partials).where(bits >= 0, bits)
+        found.append(torch.stack([torch.full_like(place, line), place, renumbered]))
+        partials += strip.bits.shape[1]
+    entries = torch.cat(found, 1)  # Each block's query line, key line and bits.
+    lines = -(-max(queries, keys) // PATTERN_BLOCK)
+    edges = torch.arange(lines + 1, dtype=torch.int32, device=entries.device)
+    offsets, blocks = [], []
+    for side in (0, 1):
+        ordered, order = entries[side].sort(stable=True)
+        offsets.append(torch.searchsorted(ordered, edges, out_int32=True)[None])
+        blocks.append(torch.stack([entries[1 - side, order], entries[2, order]], 1))
+    bits = torch.cat([strip.bits for strip in strips], 1)
+    return Pattern(torch.stack(offsets), torch.stack(blocks), bits, queries, keys)
 
 
 torch.serialization.add_safe_globals([Pattern])

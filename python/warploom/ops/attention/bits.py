@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from warploom._pattern import PATTERN_BLOCK
 from warploom.ops.attention.call import Call
 
-PATTERN_BLOCK = 128
 _DROPOUT_STEPS = 1 << 16
 _WORD = 0xFFFFFFFF
 
@@ -26,6 +26,11 @@ def _mix(x: Tensor) -> Tensor:
     x = _fold(x, 30) * _signed(0xBF58476D1CE4E5B9)
     x = _fold(x, 27) * _signed(0x94D049BB133111EB)
     return _fold(x, 31)
+
+
+def uniform_pairs(seed: int, query: Tensor, key: Tensor) -> Tensor:
+    """float32 [queries, keys] in [0, 1). Saved models hold the seed, so this must never change."""
+    return (_mix(_mix(query + seed)[:, None] + key) & 0xFFFFFF).float() / (1 << 24)
 
 
 def dropout_factors(

@@ -1,0 +1,126 @@
+"""One layer of a transformer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from warploom.models._config import checked
+from warploom.models._reversible import Step
+from warploom.nn import LayerNorm, RMSNorm
+
+Norm = Literal["layer", "rms", "none"]
+NormStyle = Literal["pre", "post", "deepnorm"]
+
+
+class _NoNorm(nn.Module):
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        return x if residual is None else (x + residual,) * 2
+
+
+def make_norm(norm: Norm, width: int) -> nn.Module:
+    return _NoNorm() if norm == "none" else {"layer": LayerNorm, "rms": RMSNorm}[norm](width)
+
+
+class DeepNorm(NamedTuple):
+    alpha: float  # Scales the residual.
+    beta: float  # Scales the first weights.
+
+
+def deepnorm_coefficients(encoders: int, decoders: int) -> tuple[DeepNorm | None, DeepNorm | None]:
+    """For the encoder and the decoder, from their numbers of layers (Wang and others, 2022)."""
+    if encoders and decoders:
+        depth = (encoders**4 * decoders) ** (1 / 16)
+        decoder = DeepNorm((3 * decoders) ** 0.25, (12 * decoders) ** -0.25)
+        return DeepNorm(0.81 * depth, 0.87 / depth), decoder
+    alone = DeepNorm((2 * (encoders + decoders)) ** 0.25, (8 * (encoders + decoders)) ** -0.25)
+    return (alone, None) if encoders else (None, alone)
+
+
+class _Branch(NamedTuple):
+    norm: nn.Module
+    layer: nn.Module
+    run: Callable[[Tensor], Tensor]
+
+
+class Block(nn.Module):
+    """Attention, perhaps cross-attention, and a feed-forward layer, each with a residual and norm.
+
+    "pre" makes x + f(norm(x)) of each. "post" and "deepnorm" make norm(residual_scale * x + f(x)).
+    """
+
+    def __init__(
+        self,
+        *,
+        width: int,
+        attention: nn.Module,
+        feedforward: nn.Module,
+        cross_attention: nn.Module | None = None,
+        norm: Norm = "layer",
+        norm_style: NormStyle = "pre",
+        residual_scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        norm = checked(norm, Norm, "Block: norm")
+        self.norm_style = checked(norm_style, NormStyle, "Block: norm_style")
+        if norm_style == "pre" and residual_scale != 1:
+            raise ValueError("Block: a residual_scale needs the norm_style 'post' or 'deepnorm'")
+        self.residual_scale = residual_scale
+        self.attention_norm, self.attention = make_norm(norm, width), attention
+        if cross_attention is not None:
+            self.cross_attention_norm = make_norm(norm, width)
+        self.cross_attention = cross_attention
+        self.feedforward_norm, self.feedforward = make_norm(norm, width), feedforward
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        bias: Tensor | None = None,
+        context_bias: Tensor | None = None,
+    ) -> Tensor:
+        """`bias` goes to the attention, and `context_bias` to the cross-attention."""
+        first, *others = branches = self._branches(context, bias, context_bias)
+        # Each sum is made by the norm that follows it.
+        if self.norm_style == "pre":
+            update = first.run(first.norm(x))
+            for branch in others:
+                normed, x = branch.norm(update, x)
+                update = branch.run(normed)
+            return x + update
+        for branch in branches:
+            residual = x if self.residual_scale == 1 else self.residual_scale * x
+            x, _ = branch.norm(residual, branch.run(x))
+        return x
+
+    def _branches(
+        self, context: Tensor | None, bias: Tensor | None, context_bias: Tensor | None
+    ) -> list[_Branch]:
+        if (context is None) != (self.cross_attention is None):
+            raise ValueError("Block: a context and a cross-attention need each other")
+        attend = functools.partial(self.attention, bias=bias)
+        branches = [_Branch(self.attention_norm, self.attention, attend)]
+        if (cross := self.cross_attention) is not None:
+            branches.append(
+                _Branch(
+                    self.cross_attention_norm, cross, lambda x: cross(x, context, bias=context_bias)
+                )
+            )
+        return [*branches, _Branch(self.feedforward_norm, self.feedforward, self.feedforward)]
+
+
+def reversible_steps(
+    block: Block, context: Tensor | None, bias: Tensor | None, context_bias: Tensor | None
+) -> list[Step]:
+    """The block's branches without their residuals: f(norm(x)), or norm(f(x))."""
+
+    def step(branch: _Branch) -> Step:
+        first, second = (branch.norm, branch.run)[:: 1 if block.norm_style == "pre" else -1]
+        reads: list[Tensor] = [*branch.norm.parameters(), *branch.layer.parameters()]
+        if context is not None and branch.layer is block.cross_attention:
+            reads.append(context)
+        return Step(lambda x: second(first(x)), reads)
+
+    return [step(branch) for branch in block._branches(context, bias, context_bias)]

@@ -1,0 +1,181 @@
+"""Exact attention under a mask. Each kind is one or two calls of `warploom.attention`."""
+
+import bisect
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom._pattern import Pattern, pattern_from_strips
+from warploom.models._config import Count, Fraction, Natural
+from warploom.models._mechanism import Mechanism, require_length
+from warploom.models._registry import ATTENTIONS
+from warploom.ops.attention.api import attention
+from warploom.ops.attention.bits import uniform_pairs
+from warploom.ops.attention.parts import Mask, Sequences
+
+
+@ATTENTIONS.register("dense")
+class Dense(Mechanism):
+    """Every query sees every key, or with `causal` those up to its own position."""
+
+    def __init__(self, *, causal: bool = False, dropout: Fraction = 0.0) -> None:
+        super().__init__(dropout=dropout)
+        self.causal = causal
+        self._tables: dict[torch.device, Any] = {}
+
+    def mask_for(self, q: Tensor, k: Tensor) -> Mask:
+        return Mask(right=0 if self.causal else None, align="top_left")
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None) -> Tensor:
+        mask, sequences, rate = self.mask_for(q, k), None, self.dropout_rate
+        pattern, keys = mask.pattern, k.shape[1]
+        if pattern is not None and (pattern.queries, pattern.keys) != (q.shape[1], keys):
+            # Only a sequence with a length of its own may use a corner of a pattern.
+            sequences = Sequences(key_lengths=q.new_full(q.shape[:1], keys, dtype=torch.int32))
+        out: Tensor = attention(q, k, v, mask=mask, sequences=sequences, bias=bias, dropout=rate)
+        return out
+
+    def _table(self, device: torch.device, make: Callable[[], Any]) -> Any:
+        """Made at its first use on a device. A buffer would not survive `to_empty`."""
+
+        def keep() -> None:
+            with torch.inference_mode(False):  # Training may follow.
+                self._tables[device] = make().to(device)
+
+        if device not in self._tables:
+            (torch.compiler.disable(keep) if torch.compiler.is_compiling() else keep)()
+        return self._tables[device]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_tables": {}}
+
+
+@ATTENTIONS.register("local")
+class Local(Dense):
+    """A query sees the keys at most `radius` positions away."""
+
+    def __init__(self, *, radius: Natural, causal: bool = False, dropout: Fraction = 0.0) -> None:
+        super().__init__(causal=causal, dropout=dropout)
+        self.radius = radius
+
+    def mask_for(self, q: Tensor, k: Tensor) -> Mask:
+        return Mask(left=self.radius, right=0 if self.causal else self.radius, align="top_left")
+
+
+@ATTENTIONS.register("block_sparse")
+class BlockSparse(Dense):
+    """Each nonzero of `layout`, [rows, columns] or [heads, rows, columns], is a visible block."""
+
+    def __init__(
+        self,
+        *,
+        layout: Tensor,
+        block_size: Count = 128,
+        causal: bool = False,
+        dropout: Fraction = 0.0,
+    ) -> None:
+        if layout.ndim not in (2, 3):
+            raise ValueError(f"layout has shape {list(layout.shape)}, but needs 2 or 3 axes")
+        super().__init__(causal=causal, dropout=dropout)
+        self.layout, self.block_size = layout, block_size
+
+    def mask_for(self, q: Tensor, k: Tensor) -> Mask:
+        for x, blocks in zip((q, k), self.layout.shape[-2:], strict=True):
+            require_length("block_sparse attention", x.shape[1], blocks * self.block_size)
+        pattern = self._table(q.device, lambda: Pattern.from_layout(self.layout, self.block_size))
+        return dataclasses.replace(super().mask_for(q, k), pattern=pattern)
+
+
+@ATTENTIONS.register("random")
+class Random(Dense):
+    """Each pair is visible with probability `density`, by a seed that the state dict holds.
+
+    With `redraw`, each call in training draws a pattern of its own.
+    """
+
+    def __init__(
+        self,
+        *,
+        density: Fraction = 0.01,
+        redraw: bool = False,
+        causal: bool = False,
+        dropout: Fraction = 0.0,
+    ) -> None:
+        super().__init__(causal=causal, dropout=dropout)
+        self.density, self.redraw, self.seed = density, redraw, _draw_seed()
+
+    def mask_for(self, q: Tensor, k: Tensor) -> Mask:
+        tokens = max(q.shape[1], k.shape[1])
+        if self.redraw and self.training:
+            pattern = self._pattern(_draw_seed(), tokens, q.device)
+        else:
+            # The pattern of fewer tokens is a corner of that of more.
+            if q.device in self._tables and self._tables[q.device].keys < tokens:
+                del self._tables[q.device]
+            pattern = self._table(q.device, lambda: self._pattern(self.seed, tokens, q.device))
+        return dataclasses.replace(super().mask_for(q, k), pattern=pattern)
+
+    def _pattern(self, seed: int, tokens: int, device: torch.device) -> Pattern:
+        keys = torch.arange(tokens, device="cpu" if device.type == "meta" else device)
+        return pattern_from_strips(
+            lambda rows: uniform_pairs(seed, keys[rows], keys) < self.density, tokens, tokens
+        )
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.seed, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.seed = int(state)
+        self._tables.clear()
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+@ATTENTIONS.register("global")
+class Global(Dense):
+    """The tokens at `positions` see all, and the others see only them.
+
+    Scattered positions would touch every block of a pattern. Two narrow calls skip the rest.
+    """
+
+    def __init__(
+        self, *, positions: Sequence[Natural], causal: bool = False, dropout: Fraction = 0.0
+    ) -> None:
+        super().__init__(causal=causal, dropout=dropout)
+        self.positions = sorted(set(positions))
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None) -> Tensor:
+        tokens = q.shape[1]
+        if k.shape[1] != tokens:
+            raise ValueError(
+                f"global attention: got {tokens} queries and {k.shape[1]} keys, but needs as many"
+            )
+        every = torch.arange(tokens, device=q.device)
+        chosen = self._table(q.device, lambda: torch.tensor(self.positions, device="cpu").long())
+        if self.positions and self.positions[-1] >= tokens:
+            chosen = chosen[: bisect.bisect_left(self.positions, tokens)]
+        if bias is not None:
+            bias = bias[(None,) * (4 - bias.ndim)]
+        to_chosen = self._limit(_select(bias, 3, chosen), every, chosen)
+        from_chosen = self._limit(_select(bias, 2, chosen), chosen, every)
+        rate = self.dropout_rate
+        out: Tensor = attention(q, k[:, chosen], v[:, chosen], bias=to_chosen, dropout=rate)
+        rows = attention(q[:, chosen], k, v, bias=from_chosen, dropout=rate)
+        return out.index_copy(1, chosen, rows)
+
+    def _limit(self, bias: Tensor | None, queries: Tensor, keys: Tensor) -> Tensor | None:
+        if not self.causal:
+            return bias
+        earlier = keys <= queries[:, None]
+        if bias is None:
+            return earlier
+        return bias & earlier if bias.dtype == torch.bool else bias.where(earlier, -torch.inf)
+
+
+def _select(bias: Tensor | None, axis: int, index: Tensor) -> Tensor | None:
+    return bias if bias is None or bias.shape[axis] == 1 else bias.index_select(axis, index)

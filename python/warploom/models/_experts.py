@@ -1,0 +1,141 @@
+"""A mixture of experts that drops no token, on one rank or spread over several."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, distributed, nn
+
+from warploom.models._config import Count
+from warploom.models._mechanism import widened
+from warploom.models._registry import FEEDFORWARDS
+
+
+class Routes(NamedTuple):
+    experts: Tensor  # int64 [tokens, choices]
+    weights: Tensor  # [tokens, choices]
+    balance_loss: Tensor
+
+
+class TopK(nn.Module):
+    """A softmax over experts. Several choices are scaled to sum to 1; one keeps its weight."""
+
+    def __init__(self, *, width: int, experts: int, choices: int) -> None:
+        super().__init__()
+        self.choices = choices
+        self.score = nn.Linear(width, experts, bias=False)
+
+    def forward(self, tokens: Tensor) -> Routes:
+        chances = widened(self.score(tokens)).softmax(1)
+        weights, experts = chances.topk(self.choices, 1)
+        if self.choices > 1:
+            weights = weights / weights.sum(1, keepdim=True)
+        # GShard's loss: 1 if first choices and chances are both spread evenly.
+        load = torch.zeros_like(chances).scatter_(1, experts[:, :1], 1).sum(0)
+        loss = (load * chances.sum(0)).sum() * chances.shape[1] / max(tokens.shape[0], 1) ** 2
+        return Routes(experts, weights, loss)
+
+
+class RoundRobin(nn.Module):
+    def __init__(self, *, experts: int) -> None:
+        super().__init__()
+        self.experts = experts
+
+    def forward(self, tokens: Tensor) -> Routes:
+        turns = torch.arange(tokens.shape[0], device=tokens.device)[:, None] % self.experts
+        return Routes(turns, tokens.new_ones(turns.shape), tokens.new_zeros(()))
+
+
+class _Exchange(torch.autograd.Function):
+    """Sends runs of rows to each rank, and their gradients back."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+        ctx.way_back = received, sent, group
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        distributed.all_to_all_single(out, rows.contiguous(), received, sent, group=group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Exchange.apply(gradient, *ctx.way_back), None, None, None
+
+
+@FEEDFORWARDS.register("experts")
+class Experts(nn.Module):
+    """Sends each token to `choices` of `experts` feed-forward layers, and weighs their outputs.
+
+    After a call, `balance_loss` holds the gate's auxiliary loss.
+
+    Args:
+        expert: The config of each, or a function that makes one.
+        group: A process group, whose ranks each hold an equal run of the experts.
+    """
+
+    def __init__(
+        self,
+        *,
+        width: Count,
+        experts: Count,
+        choices: Count = 2,
+        gate: Literal["top_k", "round_robin"] | nn.Module = "top_k",
+        expert: Any = "mlp",
+        group: Any = None,
+    ) -> None:
+        super().__init__()
+        self.count, self.group = experts, group
+        self.ranks = 1 if group is None else group.size()
+        if experts % self.ranks:
+            raise ValueError(
+                f"experts is {experts}, but needs to be a multiple of {self.ranks} ranks"
+            )
+        if gate == "top_k":
+            if choices > experts:
+                raise ValueError(f"choices is {choices}, but there are only {experts} experts")
+            gate = TopK(width=width, experts=experts, choices=choices)
+        self.gate = gate if isinstance(gate, nn.Module) else RoundRobin(experts=experts)
+        make: Callable[[], nn.Module] = (
+            expert
+            if callable(expert)
+            else lambda: FEEDFORWARDS.build(expert, "expert", width=width)
+        )
+        self.experts = nn.ModuleList(make() for _ in range(experts // self.ranks))
+        self.balance_loss: Tensor | None = None
+
+    def route(self, tokens: Tensor) -> Routes:
+        return Routes(*self.gate(tokens))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        chosen, weights, self.balance_loss = self.route(tokens)
+        order = chosen.flatten().argsort(stable=True)
+        rows = tokens[order // chosen.shape[1]]
+        if x.is_meta:  # There are no routes to read, and counts of work assume an even load.
+            shares = rows.tensor_split(len(self.experts))
+            rows = torch.cat([run(share) for run, share in zip(self.experts, shares, strict=True)])
+        else:
+            counts = chosen.flatten().bincount(minlength=self.count)
+            rows = self._run(rows, counts) if self.ranks == 1 else self._run_spread(rows, counts)
+        outputs = rows[order.argsort()].unflatten(0, chosen.shape)
+        mixed: Tensor = (outputs * weights[..., None]).sum(1).to(outputs.dtype)
+        return mixed.unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+
+    def _run(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """An expert with no rows runs too, so that every parameter gets a gradient."""
+        shares = rows.split(counts.tolist())
+        return torch.cat([run(share) for run, share in zip(self.experts, shares, strict=True)])
+
+    def _run_spread(self, rows: Tensor, counts: Tensor) -> Tensor:
+        arriving = torch.empty_like(counts)
+        distributed.all_to_all_single(arriving, counts, group=self.group)
+        sent, received = (x.view(self.ranks, -1).sum(1).tolist() for x in (counts, arriving))
+        rows = _Exchange.apply(rows, sent, received, self.group)
+        # Rows arrive by rank and then by expert.
+        expert = torch.arange(self.count, device=rows.device) % len(self.experts)
+        order = expert.repeat_interleave(arriving).argsort(stable=True)
+        rows = self._run(rows[order], arriving.view(self.ranks, -1).sum(0))[order.argsort()]
+        returned: Tensor = _Exchange.apply(rows, received, sent, self.group)
+        return returned
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "balance_loss": None}  # A graph cannot be copied.

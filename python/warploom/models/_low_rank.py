@@ -1,0 +1,185 @@
+"""Approximations that pass through a few summaries of the sequence, in linear time."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from warploom.models import _landmarks
+from warploom.models._config import Count, Fraction, Natural, Odd
+from warploom.models._mechanism import (
+    Mechanism,
+    key_bias,
+    require_length,
+    widened,
+    without_autocast,
+)
+from warploom.models._registry import ATTENTIONS
+from warploom.ops.attention.api import attention
+from warploom.ops.attention.parts import Mask
+
+
+def _without_hidden(kind: str, x: Tensor, bias: Tensor | None) -> Tensor:
+    """Zeros in place of the tokens that `bias` hides, so that no summary holds them."""
+    if bias is None:
+        return x
+    bias = key_bias(kind, bias)
+    return x.where(bias if bias.dtype == torch.bool else bias > -torch.inf, 0)
+
+
+@ATTENTIONS.register("linformer")
+class Linformer(Mechanism):
+    """Learned maps shorten keys and values to `rank` tokens (Wang and others, 2020)."""
+
+    def __init__(
+        self, *, length: Count, rank: Count | None = None, dropout: Fraction = 0.0
+    ) -> None:
+        super().__init__(dropout=dropout)
+        self.length, self.rank = length, rank or max(length // 4, 1)
+        self.shorten_keys = nn.Linear(length, self.rank, bias=False)
+        self.shorten_values = nn.Linear(length, self.rank, bias=False)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None) -> Tensor:
+        require_length("linformer attention", k.shape[1], self.length)
+        if bias is not None and bias.dtype != torch.bool:
+            raise ValueError(f"linformer attention: bias is {bias.dtype}, but needs to be bool")
+
+        def shortened(x: Tensor, layer: nn.Module) -> Tensor:
+            x = _without_hidden("linformer", x, bias).movedim(1, -1)
+            short: Tensor = layer(functional.pad(x, (0, self.length - x.shape[-1])))
+            return short.movedim(-1, 1).contiguous()
+
+        k, v = shortened(k, self.shorten_keys), shortened(v, self.shorten_values)
+        out: Tensor = self.dropout(attention(q, k, v, dropout=self.dropout_rate))
+        return out
+
+
+def iterative_pinv(matrix: Tensor, steps: int = 6, *, shared_start: bool = False) -> Tensor:
+    """The pseudo-inverse of square matrices whose rows sum to 1 (Razavi and others, 2014).
+
+    It starts at the transpose over the 1-norm: each matrix's own, or the largest of them all.
+    """
+    column_sums = matrix.sum(-2, keepdim=True)
+    inverse = matrix.mT / (column_sums.max() if shared_start else column_sums.amax(-1, True))
+    one = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    for _ in range(steps):
+        near_one = matrix @ inverse
+        inverse = inverse @ (13 * one - near_one @ (15 * one - near_one @ (7 * one - near_one))) / 4
+    return inverse
+
+
+@ATTENTIONS.register("nystrom")
+class Nystrom(Mechanism):
+    """Nyström's approximation from the means of `landmarks` segments (Xiong and others, 2021).
+
+    It is exact attention for a sequence no longer than that, and with `causal`, since a mean holds
+    later tokens. `skip_kernel` adds a convolution of the values along the sequence.
+    """
+
+    def __init__(
+        self,
+        *,
+        heads: Count,
+        landmarks: Count = 64,
+        inverse: Literal["iterative", "iterative_shared", "exact"] = "iterative",
+        steps: Natural = 6,
+        skip_kernel: Odd | None = None,
+        causal: bool = False,
+        dropout: Fraction = 0.0,
+    ) -> None:
+        super().__init__(dropout=dropout)
+        self.heads, self.landmarks, self.inverse, self.steps = heads, landmarks, inverse, steps
+        self.causal = causal
+        self.skip: nn.Module | None = None
+        if skip_kernel is not None:
+            reach = skip_kernel - 1 if causal else skip_kernel // 2
+            self.skip = nn.Conv2d(
+                heads, heads, (skip_kernel, 1), padding=(reach, 0), groups=heads, bias=False
+            )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None) -> Tensor:
+        queries, keys = q.shape[1], k.shape[1]
+        k = _without_hidden("nystrom", k, bias)
+        q = _without_hidden("nystrom", q, bias) if queries == keys else q
+        if self.causal or self.landmarks >= keys or self.landmarks > queries:
+            mask = Mask.causal("top_left") if self.causal else None
+            out: Tensor = attention(q, k, v, mask=mask, bias=bias)
+        else:
+            out = self._approximate(q, k, v, bias)
+        if self.skip is not None:
+            if queries != keys:
+                raise ValueError(
+                    f"nystrom attention: got {queries} queries and {keys} keys, but its skip "
+                    "connection needs as many"
+                )
+            values = _without_hidden("nystrom", v, bias).transpose(1, 2)
+            skipped = self.skip(values.reshape(-1, self.heads, *values.shape[2:]))[:, :, :keys]
+            out = out + skipped.reshape(values.shape).transpose(1, 2)
+        out = self.dropout(out)
+        return out
+
+    def summarise(self, x: Tensor) -> Tensor:
+        return _landmarks.segment_means(x, self.landmarks)
+
+    def _approximate(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        few_q, few_k = self.summarise(q), self.summarise(k)
+        few_v = attention(few_q, k, v, bias=bias)
+        with without_autocast(q):
+            scores = torch.einsum("bqhd,bkhd->bhqk", widened(few_q), widened(few_k))
+            weights = (scores * int(q.shape[-1]) ** -0.5).softmax(-1)
+            if self.inverse == "exact":
+                inverse = torch.linalg.pinv(weights)
+            else:
+                shared = self.inverse == "iterative_shared"
+                inverse = iterative_pinv(weights, self.steps, shared_start=shared)
+            solved = (inverse @ widened(few_v).transpose(1, 2)).transpose(1, 2)
+        out: Tensor = attention(q, few_k, solved.to(few_v.dtype))
+        return out
+
+
+@ATTENTIONS.register("orthoformer")
+class Orthoformer(Mechanism):
+    """Queries attend to landmarks, which attend to the keys (Patrick and others, 2021).
+
+    The landmarks are chosen at random from a share `subsample` of the queries, in each call.
+    """
+
+    def __init__(
+        self,
+        *,
+        landmarks: Count = 32,
+        selection: Literal["orthogonal", "kmeans", "kmeans_spherical", "random"] = "orthogonal",
+        subsample: Fraction = 1.0,
+        dropout: Fraction = 0.0,
+    ) -> None:
+        super().__init__(dropout=dropout)
+        self.landmarks, self.selection, self.subsample = landmarks, selection, subsample
+
+    def is_exact(self, keys: int) -> bool:
+        return self.landmarks >= keys
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None) -> Tensor:
+        if self.is_exact(k.shape[1]):
+            out: Tensor = attention(q, k, v, bias=bias)
+        else:
+            k = _without_hidden("orthoformer", k, bias)
+            visible = _without_hidden("orthoformer", q, bias) if q.shape == k.shape else q
+            with without_autocast(q):
+                folded = (widened(x.detach()).transpose(1, 2).flatten(0, 1) for x in (visible, k))
+                few = self._select(*folded).to(q.dtype)
+            few = few.unflatten(0, (q.shape[0], q.shape[2])).transpose(1, 2)
+            out = attention(q, few, attention(few, k, v, bias=bias))
+        out = self.dropout(out)
+        return out
+
+    def _select(self, q: Tensor, k: Tensor) -> Tensor:
+        if self.selection == "random":
+            half = max(self.landmarks // 2, 1)
+            return torch.cat([_landmarks.sampled(q, half), _landmarks.sampled(k, half)], 1)
+        count = min(self.landmarks, int(q.shape[1]))
+        if self.subsample < 1:
+            q = _landmarks.sampled(q, max(int(self.subsample * q.shape[1]), count))
+        if self.selection == "orthogonal":
+            return _landmarks.most_orthogonal(q, count)
+        return _landmarks.kmeans(q, count, spherical=self.selection == "kmeans_spherical")

@@ -1,0 +1,75 @@
+"""What all kinds of attention share."""
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warploom.models._config import Fraction
+
+
+class Mechanism(nn.Module):
+    """Mixes tokens within each head. `MultiHeadAttention` puts the projections around it.
+
+    `forward(q, k, v, *, bias=None)` takes and returns [batch, tokens, heads, size], and `bias` is
+    that of `warploom.attention`.
+    """
+
+    needs_projections = True
+
+    def __init__(self, *, dropout: Fraction = 0.0) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+
+    @property
+    def dropout_rate(self) -> float:
+        """For a kernel that drops by itself: 0 outside training."""
+        return rate_of(self.dropout)
+
+
+def rate_of(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0
+
+
+def refuse_bias(kind: str, bias: Tensor | None) -> None:
+    if bias is not None:
+        raise ValueError(f"{kind} attention: got a mask or bias, but can apply none")
+
+
+def key_bias(kind: str, bias: Tensor) -> Tensor:
+    """A bias that is the same for all queries, laid out like k: [batch, keys, heads, 1]."""
+    bias = bias[(None,) * (4 - bias.ndim)]
+    if bias.shape[2] != 1:
+        raise ValueError(
+            f"{kind} attention: bias has shape {list(bias.shape)}, but needs to be the same for "
+            "all queries: [batch, heads, 1, keys]"
+        )
+    return bias.permute(0, 3, 1, 2)
+
+
+def require_length(kind: str, tokens: int, length: int) -> None:
+    if tokens > length:
+        raise ValueError(f"{kind}: got {tokens} tokens, but was built for at most {length}")
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def to_grid(kind: str, x: Tensor) -> Tensor:
+    """[batch, side * side, width] as [batch, width, side, side]."""
+    tokens = int(x.shape[1])
+    side = math.isqrt(tokens)
+    if side * side != tokens:
+        raise ValueError(f"{kind}: got {tokens} tokens, but needs a square number of them")
+    return x.transpose(1, 2).unflatten(2, (side, side))  # type: ignore[no-any-return]
+
+
+def from_grid(x: Tensor) -> Tensor:
+    return x.flatten(2).transpose(1, 2)

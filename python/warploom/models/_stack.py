@@ -1,0 +1,166 @@
+"""A run of equal blocks, with the embeddings before it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from warploom.models._block import Block, Norm, NormStyle, make_norm, reversible_steps
+from warploom.models._config import ConfigError, Count, at, construct, wrong
+from warploom.models._embeddings import Patches, Simplicial
+from warploom.models._multi_head import attention_layer
+from warploom.models._registry import FEEDFORWARDS, POSITIONS
+from warploom.models._reversible import run_reversibly
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StackConfig:
+    width: Count
+    attention: Any
+    layers: Count = 1
+    length: Count | None = None
+    cross_attention: Any = None
+    feedforward: Any = "mlp"
+    position: Any = None
+    patches: Any = None
+    simplicial: Any = None
+    norm: Norm = "layer"
+    norm_style: NormStyle = "pre"
+    reversible: bool = False
+
+
+class Flow(NamedTuple):
+    """What is known of the tokens between two stacks."""
+
+    width: int | None = None
+    length: int | None = None
+    side: int | None = None
+
+
+class Tokens(NamedTuple):
+    values: Tensor
+    mask: Tensor | None  # bool [batch, tokens], false at padding.
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.mask is None else self.mask[:, None, None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setting:
+    """Where in its model a stack stands."""
+
+    place: str
+    inflow: Flow
+    context: Flow | None
+    residual_scale: float
+    is_last: bool
+
+
+class Stack(nn.Module):
+    def __init__(self, config: StackConfig, setting: Setting) -> None:
+        super().__init__()
+        _refuse_conflicts(config, setting)
+        self.reversible = config.reversible
+        self.outflow = self._add_embeddings(config, setting)
+        self.blocks = nn.ModuleList(self._block(config, setting) for _ in range(config.layers))
+        ends_in_sum = config.norm_style == "pre" and setting.is_last
+        self.norm = make_norm(config.norm if ends_in_sum else "none", config.width)
+        self.simplicial = None
+        if config.simplicial is not None:
+            place = at(setting.place, "simplicial")
+            self.simplicial = construct(Simplicial, config.simplicial, place)
+            if config.width % self.simplicial.groups:
+                needs = f"a divisor of the width, {config.width}"
+                raise wrong(at(place, "groups"), self.simplicial.groups, needs)
+
+    def _add_embeddings(self, config: StackConfig, setting: Setting) -> Flow:
+        place, (channels, length, side) = setting.place, setting.inflow
+        self.patches = self.position = None
+        if config.patches is not None:
+            self.patches = construct(
+                Patches, config.patches, at(place, "patches"), width=config.width, channels=channels
+            )
+            side = side and self.patches.side_after(side)
+            if side is not None and side < 1:
+                raise ConfigError(f"{at(place, 'patches')}: a patch is larger than the image")
+            length = side and side * side
+        length = config.length or length
+        if config.position is not None:
+            self.position = POSITIONS.build(
+                config.position, at(place, "position"), width=config.width, length=length
+            )
+            if length and getattr(self.position, "class_token", None) is not None:
+                length += 1
+        return Flow(config.width, length, side)
+
+    def _block(self, config: StackConfig, setting: Setting) -> Block:
+        place = setting.place
+        sizes = {"width": config.width, "length": self.outflow.length}
+        attention, cross = attention_layer(config.attention, at(place, "attention"), **sizes), None
+        if config.cross_attention is not None and setting.context is not None:
+            cross_sizes = sizes | {"length": setting.context.length}
+            cross = attention_layer(
+                config.cross_attention, at(place, "cross_attention"), **cross_sizes
+            )
+        return Block(
+            width=config.width,
+            attention=attention,
+            cross_attention=cross,
+            feedforward=FEEDFORWARDS.build(config.feedforward, at(place, "feedforward"), **sizes),
+            norm=config.norm,
+            norm_style=config.norm_style,
+            residual_scale=setting.residual_scale,
+        )
+
+    def forward(self, tokens: Tokens, context: Tokens | None = None) -> Tokens:
+        x, mask = tokens = self._embed(tokens)
+        if context is None or self.blocks[0].cross_attention is None:
+            memory = memory_bias = None
+        else:
+            memory, memory_bias = context.values, context.bias
+        if self.reversible:
+            blocks = (block for block in self.blocks if isinstance(block, Block))
+            steps = [
+                s for b in blocks for s in reversible_steps(b, memory, tokens.bias, memory_bias)
+            ]
+            x = torch.add(*run_reversibly(steps, x, x)) / 2
+        else:
+            for block in self.blocks:
+                x = block(x, memory, bias=tokens.bias, context_bias=memory_bias)
+        x = self.norm(x)
+        return Tokens(x if self.simplicial is None else self.simplicial(x), mask)
+
+    def _embed(self, tokens: Tokens) -> Tokens:
+        x, mask = tokens
+        if self.patches is not None:
+            if mask is not None:
+                raise ValueError("Transformer: got a mask, but patches would mix what it hides")
+            x = self.patches(x)
+        if self.position is not None:
+            x = self.position(x)
+            if mask is not None:  # A class token stands first.
+                mask = functional.pad(mask, (x.shape[1] - mask.shape[1], 0), value=True)
+        if x.ndim != 3 or x.shape[2] != self.outflow.width:
+            raise ValueError(
+                f"Transformer: a stack got tokens of shape {list(x.shape)}, but needs "
+                f"[batch, tokens, {self.outflow.width}]. Token numbers need the position 'vocab'"
+            )
+        return Tokens(x, mask)
+
+
+def _refuse_conflicts(config: StackConfig, setting: Setting) -> None:
+    place, before, context = setting.place, setting.inflow.width, setting.context
+    if config.patches is None and before not in (None, config.width):
+        needs = f"{before} like the stack before it, unless it has patches"
+        raise wrong(at(place, "width"), config.width, needs)
+    if config.reversible and config.norm_style == "deepnorm":
+        raise wrong(at(place, "norm_style"), "deepnorm", "pre or post in a reversible stack")
+    if config.cross_attention is None:
+        return
+    if context is None:
+        raise ConfigError(f"{at(place, 'cross_attention')} needs a decoder that follows an encoder")
+    if context.width != config.width:
+        raise wrong(at(place, "width"), config.width, f"the encoder's, {context.width}")
