@@ -6,6 +6,12 @@ import torch
 from torch import Tensor
 
 from warploom import patterns
+from xformers.components.attention.sparsity_config import (
+    BigBirdSparsityConfig,
+    BSLongformerSparsityConfig,
+    FixedSparsityConfig,
+    VariableSparsityConfig,
+)
 
 
 def local_nd_distance(
@@ -98,3 +104,19 @@ def layout_to_pattern(layout: Tensor, block_size: int) -> Tensor:
 
 def block_sparsify_tensor(x: Tensor, mask: Tensor, block_size: int) -> Tensor:
     return patterns.block_sparsify_tensor(x, mask, block_size)
+
+
+def quick_fixed_layout(num_heads: int, block_size: int, seq_len: int) -> Tensor:
+    return FixedSparsityConfig(num_heads, block_size).make_layout(seq_len)
+
+
+def quick_variable_layout(num_heads: int, block_size: int, seq_len: int) -> Tensor:
+    return VariableSparsityConfig(num_heads, block_size).make_layout(seq_len)
+
+
+def quick_bigbird_layout(num_heads: int, block_size: int, seq_len: int) -> Tensor:
+    return BigBirdSparsityConfig(num_heads, block_size).make_layout(seq_len)
+
+
+def quick_bslongformer_layout(num_heads: int, block_size: int, seq_len: int) -> Tensor:
+    return BSLongformerSparsityConfig(num_heads, block_size).make_layout(seq_len)

@@ -1,0 +1,28 @@
+"""Attention to learned summaries of the keys."""
+
+from typing import Any, ClassVar
+
+from warploom.models._config import Count, Fraction
+from warploom.models._low_rank import Linformer
+from xformers.components.attention.base import ATTENTIONS, Adapted, Attention
+
+
+class LinformerAttention(Adapted, Linformer, Attention):
+    KEYS: ClassVar = {
+        "shorten_keys": "E",
+        "shorten_values": "F",
+        "dropout": "attn_drop",
+        "length": "seq_len",
+        "rank": "k",
+    }
+    requires_same_k_q_dimensions, supports_attention_mask = True, False
+
+    def __init__(
+        self, dropout: Fraction, seq_len: Count, k: Count | None = None, *_: Any, **__: Any
+    ) -> None:
+        super().__init__(length=seq_len, rank=k, dropout=dropout)
+
+
+LinformerSelfAttentionConfig = ATTENTIONS.add(
+    "linformer", LinformerAttention, "LinformerSelfAttentionConfig"
+)

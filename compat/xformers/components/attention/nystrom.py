@@ -1,0 +1,87 @@
+"""Nyström's approximation of attention."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from warploom.models._config import Count, Fraction, Natural, Odd
+from warploom.models._landmarks import segment_means
+from warploom.models._low_rank import Nystrom
+from xformers.components._native import require
+from xformers.components.attention.base import ATTENTIONS, Adapted, Attention
+from xformers.components.attention.utils import reshape_key_padding_mask
+
+
+class AvgPool(nn.Module):
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        self.n = n
+
+    def forward(self, x: Tensor) -> Tensor:
+        return segment_means(x, self.n)
+
+
+class NystromAttention(Adapted, Nystrom, Attention):
+    """Its only mask is `key_padding_mask`: [batch, keys] or [batch * heads, 1, keys]."""
+
+    KEYS: ClassVar = {
+        "dropout": "attn_drop",
+        "skip": "skip_connection",
+        "heads": "num_heads",
+        "landmarks": "num_landmarks",
+        "steps": "inv_iterations",
+    }
+    requires_separate_masks = supports_key_padding_mask = True
+    supports_attention_mask = False
+
+    def __init__(
+        self,
+        dropout: Fraction,
+        num_heads: Count,
+        num_landmarks: Count = 64,
+        landmark_pooling: nn.Module | None = None,
+        causal: bool = False,
+        use_razavi_pinverse: bool = True,
+        pinverse_original_init: bool = False,
+        inv_iterations: Natural = 6,
+        v_skip_connection: nn.Module | None = None,
+        conv_kernel_size: Odd | None = None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        iterative = "iterative_shared" if pinverse_original_init else "iterative"
+        super().__init__(
+            heads=num_heads,
+            landmarks=num_landmarks,
+            inverse=iterative if use_razavi_pinverse else "exact",
+            steps=inv_iterations,
+            skip_kernel=conv_kernel_size,
+            causal=causal,
+            dropout=dropout,
+        )
+        if v_skip_connection is not None:
+            self.skip_connection = v_skip_connection
+        self.landmark_pooling = (
+            AvgPool(num_landmarks) if landmark_pooling is None else landmark_pooling
+        )
+
+    def forward(  # type: ignore[override]
+        self, q: Tensor, k: Tensor, v: Tensor, key_padding_mask: Any = None, *_: Any, **__: Any
+    ) -> Tensor:
+        return super().forward(q, k, v, key_padding_mask)
+
+    def summarise(self, x: Tensor) -> Tensor:
+        pooled: Tensor = self.landmark_pooling(x.transpose(1, 2).flatten(0, 1))
+        return pooled.reshape(x.shape[0], x.shape[2], *pooled.shape[1:]).transpose(1, 2)
+
+    def _mask_of(self, mask: Any, q: Tensor, k: Tensor) -> Any:
+        needed = [q.shape[0] * q.shape[2], 1, k.shape[1]]
+        if mask is not None:
+            mask = reshape_key_padding_mask(mask, needed[0]) if mask.ndim == 2 else mask
+            require(list(mask.shape) == needed, f"key_padding_mask does not fit {needed}")
+        return mask
+
+
+NystromSelfAttentionConfig = ATTENTIONS.add(
+    "nystrom", NystromAttention, "NystromSelfAttentionConfig"
+)

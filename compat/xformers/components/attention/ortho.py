@@ -1,0 +1,56 @@
+"""Attention by way of landmarks among the queries."""
+
+import enum
+import warnings
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from warploom.models._config import Count, Fraction, checked
+from warploom.models._low_rank import Orthoformer
+from xformers.components.attention.base import ATTENTIONS, Adapted, Attention
+
+
+class LandmarkSelection(str, enum.Enum):
+    Orthogonal = "orthogonal"
+    KMeans = "kmeans"
+    KMeans_Spherical = "kmeans_spherical"
+    Random = "random"
+
+
+class OrthoFormerAttention(Adapted, Orthoformer, Attention):
+    KEYS: ClassVar = {
+        "dropout": "attn_drop",
+        "landmarks": "num_landmarks",
+        "subsample": "subsample_fraction",
+    }
+
+    def __init__(
+        self,
+        dropout: Fraction = 0.0,
+        num_landmarks: Count = 32,
+        subsample_fraction: Fraction = 1.0,
+        landmark_selection: LandmarkSelection = LandmarkSelection.Orthogonal,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        super().__init__(
+            landmarks=num_landmarks,
+            selection=checked(landmark_selection, LandmarkSelection, "landmark_selection").value,
+            subsample=subsample_fraction,
+            dropout=dropout,
+        )
+
+    def is_exact(self, keys: int) -> bool:
+        return self.landmarks == keys
+
+    def _mask_of(self, mask: Any, q: Tensor, k: Tensor) -> Any:
+        if mask is None or self.is_exact(k.shape[1]):
+            return mask
+        warnings.warn("orthoformer attention ignores att_mask when it uses landmarks", stacklevel=2)
+        return None
+
+
+OrthoformerAttentionConfig = ATTENTIONS.add(
+    "orthoformer", OrthoFormerAttention, "OrthoformerAttentionConfig"
+)

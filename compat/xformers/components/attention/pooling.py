@@ -1,0 +1,20 @@
+"""Average pooling in place of attention."""
+
+from typing import Any
+
+from warploom.models import _mixers
+from warploom.models._config import Odd
+from xformers.components._native import require
+from xformers.components.attention.base import ATTENTIONS, AdaptedMixer, Attention
+
+
+class Pooling(AdaptedMixer, _mixers.Pooling, Attention):
+    def __init__(
+        self, pool_size: Odd = 3, stride: int = 1, padding: int | None = None, *_: Any, **__: Any
+    ) -> None:
+        """As in xFormers, the padding is always half the pool."""
+        require(stride == 1, f"stride is {stride}, but only 1 keeps the number of tokens")
+        super().__init__(size=pool_size)
+
+
+PoolingAttentionConfig = ATTENTIONS.add("pooling", Pooling, "PoolingAttentionConfig")

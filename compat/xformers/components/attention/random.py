@@ -1,0 +1,27 @@
+"""Attention to a random share of the keys."""
+
+from typing import Any, ClassVar
+
+from warploom.models._config import Fraction
+from warploom.models._exact import Random
+from xformers.components.attention.base import ATTENTIONS, Adapted, Attention
+
+
+class RandomAttention(Adapted, Random, Attention):
+    KEYS: ClassVar = {"dropout": "attn_drop", "density": "r"}
+    requires_same_k_q_dimensions = True
+
+    def __init__(
+        self,
+        dropout: Fraction = 0.0,
+        causal: bool = False,
+        r: Fraction = 0.01,
+        constant_masking: bool = True,
+        force_sparsity: bool = False,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        super().__init__(density=r, redraw=not constant_masking, causal=causal, dropout=dropout)
+
+
+RandomAttentionConfig = ATTENTIONS.add("random", RandomAttention, "RandomAttentionConfig")

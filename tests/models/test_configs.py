@@ -1,0 +1,176 @@
+"""Config files, error messages, registries and schemas."""
+
+import copy
+import json
+import re
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import warploom as wl
+from warploom.models import ConfigError, Transformer, load_config
+from warploom.models._registry import ATTENTIONS, FEEDFORWARDS
+
+YAML = """\
+# Modèle
+encoder:
+  - &first
+    width: 16
+    attention: {name: local, heads: 2, radius: 010, dropout: 1e-5}
+  - <<: *first
+    feedforward: {name: experts, experts: 2, expert: {activation: relu}}
+"""
+FIRST = {"width": 16, "attention": {"name": "local", "heads": 2, "radius": 10, "dropout": 1e-5}}
+EXPERTS = {"name": "experts", "experts": 2, "expert": {"activation": "relu"}}
+CONFIG = json.loads(json.dumps({"encoder": [FIRST, FIRST | {"feedforward": EXPERTS}]}))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.yaml", YAML), ("A.JSON", json.dumps(CONFIG, indent=1))],
+    ids=["yaml", "json"],
+)
+def test_files_as_people_save_them(tmp_path, name, text, ending, encoding):
+    path = tmp_path / name
+    path.write_bytes(text.replace("\n", ending).encode(encoding))
+    assert load_config(path) == CONFIG
+    assert Transformer(path).config == {"version": 1, **CONFIG}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "encoder:\n  width: 8\n  width: 9\n", "line 3: the key 'width' appears twice"),
+        ("a.json", '{"init": 1, "init": 2}', "the key 'init' appears twice"),
+        ("a.json", '{\n"init": "vit",\n"x"}', "line 3 column 4"),
+        ("a.yaml", "encoder:\n\twidth: 8\n", "line 2, column 1"),
+        ("a.yaml", "init: !!python/name:print\n", "could not determine a constructor"),
+        ("a.yaml", "init: vit\n---\ninit: vit\n", "holds 2 documents"),
+        ("a.yml", "# Nothing\n", "the file is empty"),
+        ("a.json", "", "the file is empty"),
+        ("a.toml", "", "needs to end in .json, .yaml or .yml"),
+        ("a.yaml", "- 1\n", r"the config is \[1\], but needs to be a mapping"),
+        ("a.yaml", YAML.replace("010", "-1"), r"encoder\[0\].attention.radius is -1"),
+    ],
+)
+def test_bad_files(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    with pytest.raises(ConfigError, match=f"(?s){name}: .*{message}"):
+        Transformer(str(tmp_path / name))
+
+
+def changed(path, value):
+    config = holder = copy.deepcopy(CONFIG)
+    *steps, last = (int(x) if x.isdigit() else x for x in re.findall(r"\w+", path))
+    for step in steps:
+        holder = holder[step]
+    holder[last] = value
+    return config
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("encoder[1].attention.name", "Nystroem", "is 'Nystroem', but .* nearest is 'nystrom'"),
+        ("encoder[0].attention.casual", True, "is no known key: .* nearest is 'causal'"),
+        ("encoder[0].attention.heads", 3, "is 3, but needs to divide the width, 16"),
+        ("encoder[0].attention.heads", 2.5, "is 2.5, but needs to be a whole number"),
+        ("encoder[0].attention.heads", True, "is True, but needs to be a whole number"),
+        ("encoder[0].attention.radius", None, "is missing"),
+        ("encoder[0].attention.dropout", "0,1", "is '0,1', but needs to be a finite number"),
+        ("encoder[0].attention.dropout", 10, "is 10.0, but needs to be from 0 to 1"),
+        ("encoder[0].attention.rotary", "maybe", "is 'maybe', but needs to be true or false"),
+        ("encoder[1].feedforward.expert.activation", "GeLU", "is .* nearest is 'gelu'"),
+        ("encoder[1].feedforward.gate", "top_2", "is .* nearest is 'top_k'"),
+        ("encoder[1].feedforward.choices", 3, "is 3, but there are only 2 experts"),
+        ("encoder[1].width", 8, "is 8, but needs to be 16 like the stack before it"),
+        ("encoder[1].norm_style", "prenorm", "is .* nearest is 'pre'"),
+        ("encoder[0].position", "sin", "is .* nearest is 'sine'"),
+        ("encoder[0].cross_attention", {"heads": 2}, "needs a decoder that follows an encoder"),
+        ("encoder[1]", "mlp", "is 'mlp', but needs to be a mapping"),
+        ("decoder", FIRST, "has no cross_attention"),
+        ("tie_embeddings", True, "needs an encoder and a decoder"),
+        ("version", 2, "is 2, but this warploom reads version 1"),
+    ],
+)
+def test_errors_start_with_the_place(path, value, message):
+    with pytest.raises(ConfigError, match=f"^{re.escape(path)} {message}"):
+        Transformer(changed(path, value))
+
+
+def test_numbers_and_flags_may_be_text():
+    config = {"heads": 2.0, "dropout": "1e-1", "causal": "False", "rotary": "true"}
+    layer = wl.models.build_attention(config, width=16)
+    assert (layer.heads, layer.mechanism.dropout.p, layer.mechanism.causal) == (2, 0.1, False)
+    assert layer.rope is not None
+
+
+KEYS = ["width", "layers", "length", "attention", "feedforward", "position", "patches", "norm"]
+KEYS += ["simplicial", "attention.name", "attention.heads", "attention.head_size"]
+NAMES = st.sampled_from([*ATTENTIONS.classes, *FEEDFORWARDS.classes, "vocab", "learned", ""])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 9) | st.sampled_from([0.5, float("nan")]) | NAMES,
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["name", "heads", "size", "groups", "layout", 1]), inner)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(st.sampled_from(KEYS), VALUES)
+def test_any_value_builds_or_is_refused_with_its_place(key, value):
+    try:
+        model = Transformer(changed(f"encoder[1].{key}", value))
+    except ConfigError as error:
+        assert str(error).startswith("encoder[1]")
+    else:
+        assert len(model.encoder) == 2
+
+
+def test_own_classes(monkeypatch):
+    monkeypatch.setattr(ATTENTIONS, "classes", dict(ATTENTIONS.classes))
+
+    @wl.models.register_attention("capped")
+    class Capped(wl.models.Mechanism):
+        def __init__(self, *, head_size, cap: float = 30.0):
+            super().__init__()
+            self.cap, self.head_size = cap, head_size
+
+        def forward(self, q, k, v, *, bias=None):
+            return wl.attention(q, k, v, bias=bias, softcap=self.cap)
+
+    model = Transformer(
+        changed("encoder[0].attention", {"name": "capped", "heads": 2, "cap": "5e1"})
+    )
+    mechanism = model.encoder[0].blocks[0].attention.mechanism
+    assert (type(mechanism), mechanism.cap, mechanism.head_size) == (Capped, 50.0, 8)
+    assert model(torch.randn(1, 3, 16)).shape == (1, 3, 16)
+    with pytest.raises(ConfigError, match=r"attention\.caps is no known key.*nearest is 'cap'"):
+        wl.models.build_attention({"name": "capped", "heads": 2, "caps": 1}, width=16)
+    with pytest.raises(ValueError, match="'capped' is taken by Capped"):
+        wl.models.register_attention("capped")(Capped)
+    with pytest.raises(TypeError, match="needs a name"):
+        wl.models.register_feedforward(Capped)
+
+
+def test_hydra_schemas():
+    hydra = pytest.importorskip("hydra")
+    wl.models.register_hydra_schemas()
+
+    def compose(*overrides):
+        groups = ["+warploom@_global_=model", "+warploom@encoder=stack"]
+        with hydra.initialize(version_base=None):
+            return hydra.compose(
+                overrides=[*groups, "+warploom/attention@encoder.attention=local", *overrides]
+            )
+
+    config = compose("encoder.width=16", "encoder.attention.heads=2", "encoder.attention.radius=3")
+    assert Transformer(config).encoder[0].blocks[0].attention.mechanism.radius == 3
+    with pytest.raises(hydra.errors.ConfigCompositionException):
+        compose("encoder.attention.radius=far")

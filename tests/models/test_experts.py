@@ -1,0 +1,62 @@
+"""The mixture of experts, on one rank and on two."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import distributed
+
+import warploom as wl
+
+
+def build(**options):
+    torch.manual_seed(0)
+    return wl.models.build_feedforward({"name": "experts", "experts": 4, **options}, width=8)
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_against_running_every_expert(device, tokens, choices):
+    layer, x = build(choices=choices).to(device), torch.randn(2, tokens, 8, device=device)
+    chances = (x @ layer.gate.score.weight.T).softmax(2)
+    weights = chances * (chances >= chances.sort(2).values[..., -choices, None])
+    weights = weights / weights.sum(2, True) if choices > 1 else weights
+    truth = sum(weights[..., i, None] * expert(x) for i, expert in enumerate(layer.experts))
+    out, parameters = layer(x), list(layer.parameters())
+    results = [(y, torch.autograd.grad(y.sin().sum(), parameters)) for y in (out, truth)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    first = torch.nn.functional.one_hot(chances.argmax(2), 4).float()
+    balance = 4 * first.mean((0, 1)) @ chances.mean((0, 1))
+    torch.testing.assert_close(layer.balance_loss, balance)
+    assert copy.deepcopy(layer).balance_loss is None
+
+
+def test_round_robin_and_no_tokens():
+    layer, x = build(gate="round_robin"), torch.randn(1, 6, 8)
+    truth = torch.stack([layer.experts[i % 4](x[0, i]) for i in range(6)])
+    torch.testing.assert_close(layer(x)[0], truth)
+    assert build()(x[:, :0]).shape == (1, 0, 8)
+
+
+def test_experts_spread_over_two_ranks():
+    whole, store = build(), distributed.HashStore()
+    inputs = torch.randn(1, 9, 8), torch.randn(1, 2, 8)
+
+    def run(rank):
+        options = distributed.ProcessGroupGloo._Options()
+        options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        layer = build(group=distributed.ProcessGroupGloo(store, rank, 2, options))
+        layer.gate.load_state_dict(whole.gate.state_dict())
+        layer.experts.load_state_dict(
+            torch.nn.ModuleList(list(whole.experts)[2 * rank :][:2]).state_dict()
+        )
+        out = layer(inputs[rank])
+        return out, torch.autograd.grad(out.sin().sum(), list(layer.experts.parameters()))
+
+    with ThreadPoolExecutor(2) as ranks:
+        outputs, grads = zip(*ranks.map(run, range(2)), strict=True)
+    truth = whole(torch.cat(inputs, 1))
+    torch.testing.assert_close(torch.cat(outputs, 1), truth)
+    expected = torch.autograd.grad(truth.sin().sum(), list(whole.experts.parameters()))
+    torch.testing.assert_close(grads[0] + grads[1], expected)
