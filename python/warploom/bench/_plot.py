@@ -52,7 +52,8 @@ def _draw_lines(panel: Panel, dashed: Collection[str]) -> None:
         style |= {"stroke_dasharray": "6 4"} if name in dashed else {}
         for _, run in itertools.groupby(panel.points(name), key=lambda point: point[1] is None):
             known = [(x, panel.y(value), tip) for x, value, tip in run if value is not None]
-            panel.canvas.line((point[:2] for point in known), **style)
+            if known:
+                panel.canvas.line((point[:2] for point in known), **style)
             for x, y, tip in known:
                 panel.canvas.add("circle", tip=tip, cx=x, cy=y, r=3.5, fill=colour(index))
 
@@ -111,7 +112,8 @@ class Plot:
             draw(Panel(canvas, results, names, y, inside / len(cases)))
             top += _PANEL_HEIGHT + 2
         top = _label_slots(canvas, cases, inside / len(cases), top)
-        canvas.text(_MARGIN, top + 20, self.note, "faint small")
+        if self.note:
+            canvas.text(_MARGIN, top + 20, self.note, "faint small")
         return canvas.finish(top + (32 if self.note else 10))
 
     def save(self, path: str | os.PathLike[str], draw: Callable[[Panel], None]) -> None:

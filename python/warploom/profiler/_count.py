@@ -35,7 +35,7 @@ class Counts:
 
     def __str__(self) -> str:
         total, active = (
-            quantity(n, "").replace(" ", "").replace("G", "B")
+            quantity(n, "").replace(" ", "").replace("G", "B") if n > 999 else n
             for n in (self.parameters, self.active_parameters)
         )
         return f"{total} parameters, {active} active, {quantity(self.flops, 'FLOP')}"
@@ -61,7 +61,7 @@ class _Counter(Interceptor):
         result = self._shadows.run(call)
         known = call._replace(args=tree_map_only(Tensor, self._shadows.known, call.args))
         self.flops[self._places.here().module] += _work.flops(known, result).needed
-        if call.made(result) or call.written():
+        if any(x.numel() for x in (*call.made(result), *call.written())):
             for x in tensors_in((call.args, call.kwargs)):
                 if storage_id(x) in self._sizes:
                     parts = _experts_read(known, x) or [x]

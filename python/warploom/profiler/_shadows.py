@@ -16,7 +16,6 @@ from warploom.memory._dispatch import Dispatch, tensors_in
 
 _LARGEST = 1 << 24  # Elements. A larger tensor is more likely a mask than a choice of experts.
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_INDEXING = {torch.ops.aten.index.Tensor}
 
 
 def _goes_to_meta(call: Dispatch) -> bool:
@@ -46,6 +45,8 @@ class Shadows:
 
     def _on_cpu(self, call: Dispatch) -> Any:
         args, kwargs = tree_map_only(Tensor, self._real, (call.args, call.kwargs))
+        if call.op is torch.ops.aten.histc.default:  # Only a GPU's takes integers.
+            return call.op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         return call.op(*args, **kwargs | ({"device": "cpu"} if _goes_to_meta(call) else {}))
 
     def _to_meta(self, x: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ class Shadows:
         operands = tensors_in((call.args, call.kwargs))
         if not (_goes_to_meta(call) or any(x.is_meta for x in operands)):
             return call.run()
-        if call.op in _INDEXING:
+        if call.op is torch.ops.aten.index.Tensor:
             call = self._with_numbers_for_masks(call)
         elif _leaves_meta(call):
             return self._on_cpu(call)

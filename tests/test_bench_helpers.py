@@ -1,0 +1,109 @@
+"""The public helpers of `warploom.bench`, and saved runs."""
+
+import io
+import json
+import sys
+import xml.etree.ElementTree as ET
+
+import pytest
+import torch
+
+from warploom import bench, cli
+
+SVG = "{http://www.w3.org/2000/svg}"
+RESULTS = {"<b>|small": {"a&b": 1.0, "c": 4.0}, "large": {"a&b": 1234.5, "c": None}}
+
+
+def drawn(path, tag):
+    """The shapes that stand for a figure, by their tips."""
+    shapes = ET.parse(path).iter(SVG + tag)
+    return {shape[0].text: shape.attrib for shape in shapes if len(shape)}
+
+
+def test_grid():
+    assert bench.grid(a=[1, 2], b=iter("xy"))[1:3] == [{"a": 1, "b": "y"}, {"a": 2, "b": "x"}]
+    with pytest.raises(TypeError, match="dtype is 'bf16'"):
+        bench.grid(dtype="bf16")
+
+
+def test_time_calls_tells_long_from_short(device):
+    x = torch.ones(1 << 22, device=device)
+    calls = {"short": x[:1].neg, "long": lambda: [x.neg() for _ in range(8)]}
+    seconds = bench.time_calls(calls, device, bench.Method(3, 0, 0))
+    assert 0 < seconds["short"] < seconds["long"]
+
+
+def test_markdown_table():
+    assert bench.markdown_table(RESULTS, title="Sum", unit="ms").splitlines() == [
+        "### Sum: ms",
+        "",
+        "| Case        |  a&b |    c |",
+        "| ----------- | ---: | ---: |",
+        r"| \<b>\|small | 1.00 | 4.00 |",
+        "| large       | 1234 |    - |",
+    ]
+
+
+def test_plots_are_to_scale_and_keep_names_as_text(tmp_path):
+    bench.bar_plot({"x": {"<a>": 10, "b": 30, "c": -5, "d": None}}, path := tmp_path / "plot.svg")
+    heights = {tip: float(bar["height"]) for tip, bar in drawn(path, "rect").items()}
+    assert list(heights) == ["x, <a>: 10.0", "x, b: 30.0", "x, c: -5.00"]
+    assert [h / heights["x, b: 30.0"] for h in heights.values()] == pytest.approx(
+        [1 / 3, 1, 1 / 6], abs=1e-3
+    )
+    bench.line_plot(RESULTS, path, title="</svg>\0", dashed=["c"])
+    assert len(drawn(path, "circle")) == 3 and path.read_text().count("dasharray") == 1
+
+    before = path.read_text()
+    for results, name in (({"x": {"a": float("nan")}}, path.name), (RESULTS, "plot.png")):
+        with pytest.raises(ValueError, match=r"no number|\.svg"):
+            bench.bar_plot(results, tmp_path / name)
+    assert [file.read_text() for file in tmp_path.iterdir()] == [before]
+
+
+def test_progress_shows_only_on_a_terminal(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
+    assert list(bench.progress(iter("ab"))) == ["a", "b"] and not stream.getvalue()
+    stream.isatty = lambda: True
+    assert list(bench.progress("ab", label="rows")) == ["a", "b"]
+    assert "############............] 1/2, 0:00:00 left rows" in stream.getvalue()
+    assert stream.getvalue().endswith("\r\x1b[K\r")
+
+
+def test_saved_runs_compare(tmp_path):
+    bench.save_run({(1, "x"): {"a": 2.0, "b": None}, "gone": {"a": 1.0}}, tmp_path / "run.json")
+    earlier = bench.load_run(tmp_path / "run.json")
+    assert earlier == {"1 x": {"a": 2.0}, "gone": {"a": 1.0}}
+    now = {(1, "x"): {"a": 0.5, "b": 1.0}, "new": {"a": 1.0}}
+    assert bench.compare_runs(now, earlier) == {"1 x": {"a": 4.0}}
+
+
+def test_the_command_prints_compares_and_plots_a_run(tmp_path, capsys):
+    def save(name, ours):
+        cells = [
+            {"table": table, "case": "dense-d64-s1024", "pass": "train", "contender": contender}
+            | {"flops": 1e12, "seconds": seconds, "problem": problem}
+            for table in ("dense", "models")
+            for contender, seconds, problem in [
+                ("cudnn", 0.004, None),
+                ("fa2", 0.001, "differs"),
+                ("warploom", ours, None),
+            ]
+        ]
+        (tmp_path / name).write_text(
+            json.dumps({"version": 1, "host": {"GPU": "X"}, "cells": cells})
+        )
+        return str(tmp_path / name)
+
+    words = ["report", save("new.json", 0.002), "--compare", save("old.json", 0.003)]
+    words += ["--plot", str(plot := tmp_path / "dense.svg")]
+    assert cli.main(words) == 2
+    assert "name one of dense; models" in capsys.readouterr().err
+    assert cli.main([*words, "--tables", "dense"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "| dense-d64-s1024 | 250 | - | 500 |" in lines and "| (mean) | 1.00 | 1.50 |" in lines
+    assert [tip.partition(", ")[2] for tip in drawn(plot, "rect")] == [
+        "warploom: 500",
+        "cuDNN: 250",
+    ]
+    assert "2.00\N{MULTIPLICATION SIGN} cuDNN" in plot.read_text()
