@@ -14,7 +14,8 @@ LETTER_WIDTH = 6.8  # An estimate, since the reader's machine picks the font.
 _STYLE = """
 .chart{font:12px system-ui,-apple-system,"Segoe UI",Helvetica,Arial,sans-serif}
 .chart text{fill:#1f2328}.chart .faint{fill:#59636e}.chart .small{font-size:10px}
-.chart .title{font-size:15px;font-weight:600}.chart .paper{fill:#fff}
+.chart .title{font-size:15px;font-weight:600}.chart .strong{font-weight:600}
+.chart .paper{fill:#fff}
 .chart .grid{stroke:#e6e9ec}.chart .axis{stroke:#8c959f;fill:none}
 @media(prefers-color-scheme:dark){.chart text{fill:#e6edf3}.chart .faint{fill:#9198a1}
 .chart .paper{fill:#0d1117}.chart .grid{stroke:#262c36}.chart .axis{stroke:#656c76}}
@@ -91,7 +92,7 @@ class Canvas:
         """Wraps where it must, and returns the baseline of its last line."""
         x = left
         for index, name in enumerate(names):
-            width = 34 + LETTER_WIDTH * len(name)
+            width = 38 + LETTER_WIDTH * len(name)
             if x > left and x + width > self.width:
                 x, y = left, y + 18
             self.add("rect", x=x, y=y - 10, width=11, height=11, rx=2, fill=colour(index))

@@ -147,21 +147,46 @@ def test_profiling_changes_no_result_and_no_random_number(tmp_path, monkeypatch)
     assert limits["source"] == "measured" and limits["peaks"]["float32"] > 0 < limits["bandwidth"]
 
 
+class Wrapped(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
 @pytest.mark.parametrize("first_step", [0, 2])
-def test_compiled_code_stays_compiled(first_step, tmp_path):
-    model, x = mlp()
-    calls = []
+@pytest.mark.parametrize("way", ["wrapper", "hidden wrapper", "method", "forward"])
+@pytest.mark.parametrize("make", [Wrapped, nn.Sequential])
+def test_compiled_code_stays_compiled(first_step, way, make, tmp_path):
+    inner, x = mlp()
+    block, calls = make(inner), []
 
     def backend(graph, inputs):
         calls.append("compile")
         return lambda *arguments: calls.append("run") or graph(*arguments)
 
     torch.compiler.reset()
-    compiled = torch.compile(model, backend=backend, fullgraph=True)
-    schedule = [("report", first_step, 3)]
-    data = report(tmp_path, lambda: compiled(x).sum().backward(), compiled, schedule)
+    options = {"backend": backend, "fullgraph": True}
+    run = model = nn.Sequential(block)
+    if way == "wrapper":
+        model[0] = torch.compile(block, **options)
+    elif way == "hidden wrapper":
+        run = torch.compile(block, **options)
+    elif way == "method":
+        block.compile(**options)
+    else:
+        block.forward = torch.compile(block.forward, **options)
+    data = report(tmp_path, lambda: run(x).sum().backward(), model, [("report", first_step, 3)])
     assert calls == ["compile", "run", "run", "run"]
-    assert total(data, "flops", module="") == 6 * PRODUCT
+    where = {} if way == "hidden wrapper" else {"module": "0"}
+    assert total(data, "flops", **where) == 6 * PRODUCT
+
+
+def test_a_parameters_data_is_no_subclass(tmp_path):
+    weight = nn.Parameter(torch.ones(4))
+    assert total(report(tmp_path, lambda: weight.data.mul_(2)), "bytes") == 32
 
 
 def test_attention_counts_visible_pairs_and_names_its_drawbacks(device, tmp_path):

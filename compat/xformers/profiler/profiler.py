@@ -1,5 +1,6 @@
 """The profiler's classes, with the attributes and file names that subclasses rely on."""
 
+import logging
 import os
 import socket
 from collections.abc import Sequence
@@ -112,6 +113,11 @@ class _Profiler(Profiler):
         if _Profiler._CURRENT_PROFILER is self:
             _Profiler._CURRENT_PROFILER = None
         super().__exit__(*error)
+
+    def step(self) -> None:
+        super().step()
+        if self.done_steps == max((entry.end for entry in self._entries), default=0):
+            logging.getLogger(__name__).info("The profiler is done:\n%s", self.format_summary())
 
     def stop(self, exc_type: Any = None, exc_val: Any = None, exc_tb: Any = None) -> None:
         self.__exit__(exc_type, exc_val, exc_tb)

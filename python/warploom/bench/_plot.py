@@ -75,7 +75,7 @@ def _label_slots(canvas: Canvas, cases: list[list[str]], slot: float, top: float
         left = float(_LEFT)
         for parts, group in itertools.groupby(case[:depth] for case in cases):
             right = left + slot * len(list(group))
-            canvas.line([(left + 5, top + 2), (right - 5, top + 2)], kind="grid")
+            canvas.line([(left + 5, top + 2), (right - 5, top + 2)], kind="axis", opacity="0.5")
             canvas.text((left + right) / 2, top + 16, parts[-1], "faint" * (depth > 1), "middle")
             left = right
         top += _TIER + 5
@@ -98,20 +98,20 @@ class Plot:
             raise ValueError("plot: the results hold no number")
         cases = [parts_of(case) for case in next(iter(tables))]
         per_case = max(_BAR * len(names) / 0.78, 18) if draw is draw_bars else 18
-        texts = [1.25 * len(self.title), *(0.9 * len(text) for text in (self.note, *self.panels))]
+        texts = [1.25 * len(self.title), 0.9 * len(self.note), *map(len, self.panels)]
         inside = max(_LEAST_WIDTH, per_case * len(cases), LETTER_WIDTH * max(texts))
         canvas = Canvas(math.ceil(_LEFT + inside + _MARGIN), self.title)
 
         canvas.text(_MARGIN, 28, ", ".join(filter(None, (self.title, self.unit))), "title")
         top = canvas.legend(names, _MARGIN, 52) + 12
         for caption, results in self.panels.items():
-            canvas.text(_LEFT, top + 20, caption)
-            top += 32 if caption else 10
+            canvas.text(_MARGIN, top + 18, caption, "strong")
+            top += 34 if caption else 10
             y = Axis.linear(values, top + _PANEL_HEIGHT, top)
             canvas.rules(y, (f"{tick:g}" for tick in y.ticks), _LEFT, _LEFT + inside)
             draw(Panel(canvas, results, names, y, inside / len(cases)))
-            top += _PANEL_HEIGHT + 2
-        top = _label_slots(canvas, cases, inside / len(cases), top)
+            top += _PANEL_HEIGHT + 12
+        top = _label_slots(canvas, cases, inside / len(cases), top - 10)
         if self.note:
             canvas.text(_MARGIN, top + 20, self.note, "faint small")
         return canvas.finish(top + (32 if self.note else 10))

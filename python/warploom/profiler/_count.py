@@ -47,7 +47,7 @@ class _Counter(Interceptor):
         self._places, self._shadows = places, Shadows()
         self._sizes = {storage_id(p): p.numel() for p in model.parameters()}
         # For each parameter, the parts that were read, as (offset, elements).
-        self._read: dict[int, set[tuple[int, int]]] = collections.defaultdict(set)
+        self._read: dict[int, set[tuple[Any, int]]] = collections.defaultdict(set)
         self.flops: collections.Counter[str] = collections.Counter()
 
     def active_parameters(self) -> int:

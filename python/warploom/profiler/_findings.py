@@ -73,7 +73,7 @@ class Findings:
         def fields(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
             return {field.name: given[field.name] for field in dataclasses.fields(kind)}
 
-        parts = {
+        parts: dict[str, Any] = {
             "limits": Limits(**fields(Limits, data["limits"])),
             "samples": [Sample(**fields(Sample, sample)) for sample in data["samples"]],
         }

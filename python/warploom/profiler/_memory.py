@@ -96,9 +96,7 @@ class History(NamedTuple):
         ]
         table = Table("Alive at the peak", ["Allocated by", "Tensors", "Bytes"], rows)
         figures = {"Peak": quantity(peak, "B"), "At the end": quantity(self.levels[-1], "B")}
-        return _page.document(
-            title, [_page.cards(figures), _page.figure(self.chart()), _page.section(table)]
-        )
+        return _page.document(title, [_page.cards(figures), self.chart(), _page.section(table)])
 
 
 def _note_birth(event: Event, born: set[int]) -> bool:

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -66,7 +67,7 @@ class Observer(Interceptor):
         is_tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         if is_tracing or _is_capturing() or func.namespace == "profiler":
             return call.run()
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A subclass, such as DTensor, comes back as its local tensors.
         if _work.is_composite(func):
             with self:
@@ -82,7 +83,10 @@ class Observer(Interceptor):
             result = call.run()
             seconds = time.perf_counter() - start
         with _labelled(_OWN), torch.no_grad():
-            self._measure(sample, call, result)
+            try:
+                self._measure(sample, call, result)
+            except Exception as error:  # Anyone may register a formula, and training must go on.
+                warnings.warn(f"profile: {sample.op} could not be counted: {error!r}", stacklevel=1)
         devices = {x.device for x in tensors_in((call.args, result))}
         if sample.bytes or sample.flops:
             self.devices |= devices

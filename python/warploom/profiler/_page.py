@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from warploom._text import Table, escaped
 
-CHART_WIDTH = 720
+CHART_WIDTH = 500  # Still legible when it shrinks to a phone's.
 
 _STYLE = """
 :root{color-scheme:light dark;--ink:#1f2328;--faint:#59636e;--rule:#d9dee3;--tint:#f6f8fa}
@@ -27,7 +27,7 @@ border-bottom:1px solid var(--rule)}
 tr:hover td{background:var(--tint)}
 .words{text-align:left}td.words{white-space:normal;overflow-wrap:anywhere}
 td.words:first-child{min-width:11rem}td.words+td.words{min-width:5.5rem}
-.chart{max-width:100%;min-width:34rem;height:auto}
+.chart{width:100%;max-width:40rem;height:auto}
 """
 
 
@@ -50,10 +50,6 @@ def paragraph(text: str) -> str:
 def cards(figures: Mapping[str, str]) -> str:
     items = (f"<div><dt>{escaped(k)}</dt><dd>{escaped(v)}</dd></div>" for k, v in figures.items())
     return f'<dl class="cards">{"".join(items)}</dl>'
-
-
-def figure(svg: str) -> str:
-    return f'<div class="scrolls">{svg}</div>'
 
 
 def section(table: Table, note: str = "") -> str:

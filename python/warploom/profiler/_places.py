@@ -35,6 +35,11 @@ def _as_hook(action: Callable[[Any], None]) -> Callable[..., None]:
     return hook
 
 
+def _is_compiled(module: torch.nn.Module) -> bool:
+    forward = getattr(module, "forward", None)
+    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+
+
 class Places(contextlib.ExitStack):
     """Hooks follow the forward pass. A backward op belongs where its autograd node was made.
 
@@ -47,16 +52,33 @@ class Places(contextlib.ExitStack):
         self._makers: dict[int, str] = {}  # By a node's sequence number.
         self._owners: dict[int, str] = {}  # By a parameter's id.
         self._optimizer: str | None = None
-        for path, module in () if model is None else model.named_modules():
-            path = ".".join(part for part in path.split(".") if part != "_orig_mod")
+        compiled: tuple[str, ...] = ()  # Hooks inside these could make them compile again.
+        for name, module in () if model is None else model.named_modules():
+            path = ".".join(part for part in name.split(".") if part != "_orig_mod")
             self._owners |= {id(p): path for p in module.parameters(recurse=False)}
-            if not isinstance(module, torch.jit.ScriptModule):
-                enter, leave = _as_hook(functools.partial(self._enter, path)), _as_hook(self._leave)
-                self.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                self.enter_context(module.register_forward_hook(leave, always_call=True))
+            if not (name.startswith(compiled) or isinstance(module, torch.jit.ScriptModule)):
+                self._follow(module, path)
+                compiled += (name and f"{name}.",) if _is_compiled(module) else ()
         self.enter_context(optimizer.register_optimizer_step_pre_hook(_as_hook(self._optimise)))
         after_step = _as_hook(lambda _: self._optimise(None))
         self.enter_context(optimizer.register_optimizer_step_post_hook(after_step))
+
+    def _follow(self, module: Any, path: str) -> None:
+        if (call := module._compiled_call_impl) is None:
+            enter, leave = _as_hook(functools.partial(self._enter, path)), _as_hook(self._leave)
+            self.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            self.enter_context(module.register_forward_hook(leave, always_call=True))
+            return
+
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            self._enter(path, module)
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self._leave(module)
+
+        module._compiled_call_impl = followed  # `Module.compile` compiles a module's hooks too.
+        self.callback(setattr, module, "_compiled_call_impl", call)
 
     def _claim_nodes(self) -> None:
         thread, end = self._thread, torch.autograd._get_sequence_nr()
@@ -76,7 +98,8 @@ class Places(contextlib.ExitStack):
         self._optimizer = None if owner is None else f"({type(owner).__name__})"
 
     def here(self) -> Place:
-        running, node = self._thread.running, torch._C._current_autograd_node()
+        running = self._thread.running
+        node: Any = torch._C._current_autograd_node()
         if node is None:
             # A closure may run the model inside an optimizer's step.
             if self._optimizer and not running:

@@ -23,7 +23,7 @@ def rank() -> int | None:
 def uses_gpu(module: torch.nn.Module | None) -> bool:
     if module is not None and (devices := {p.device.type for p in module.parameters()}):
         return "cuda" in devices
-    return torch.cuda.is_initialized()
+    return bool(torch.cuda.is_initialized())
 
 
 def wait_for_gpu() -> None:

@@ -8,7 +8,7 @@ from warploom.profiler._findings import Findings
 from warploom.profiler._observer import Sample
 from warploom.profiler._page import CHART_WIDTH
 
-_TOP, _BOTTOM, _LEFT = 30, 300, 66
+_TOP, _BOTTOM, _LEFT = 30, 250, 56
 _MOST_OPS = len(_svg.COLOURS)
 
 
@@ -43,7 +43,7 @@ def roofline(findings: Findings, ops: dict[str, Sample]) -> str:
         roof = [(x.start, y(x.ticks[0] * limits.bandwidth)), corner, (x.end, y(peak))]
         canvas.line(roof, kind="axis", stroke_width=2)
         names = ", ".join(dtype for dtype, rate in peaks.items() if rate == peak)
-        canvas.text(x.end, y(peak) - 7, f"{names}: {quantity(peak, 'FLOP/s')}", "faint", "end")
+        canvas.text(corner[0] - 8, y(peak) - 2, names, "faint", "end")
     for index, (name, s) in enumerate(placed):
         canvas.add(
             "circle",

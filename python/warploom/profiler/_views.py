@@ -158,7 +158,7 @@ def page(findings: Findings) -> str:
     parts = [*map(_page.paragraph, _notes(findings)), _page.cards(headline(findings))]
     if chart := roofline(findings, {name: total(samples) for name, samples in ops.items()}):
         note = "Each circle is an op with matrix products, and its area is its time."
-        parts += ["<h2>Roofline</h2>", _page.paragraph(note), _page.figure(chart)]
+        parts += ["<h2>Roofline</h2>", _page.paragraph(note), chart]
     note = "Of roofline: the least time that the device's limits allow, over the time taken."
     parts += [_page.section(_phase_table(findings), note)]
     note = "A module includes those inside it, and its backward pass. * joins numbered siblings."
