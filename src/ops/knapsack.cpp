@@ -5,6 +5,7 @@
 #include "ops/knapsack.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -103,12 +104,12 @@ class Search {
   /// Whether to take each item.
   std::vector<bool> run() {
     const double enough = bound_by_count(items_, capacity_, start_.value + slack_) - 2 * slack_;
-    // A coarse sweep mostly finds enough. The fine one loses at most `slack_` over all its steps.
-    constexpr double kCoarseSteps = 4;
-    sweep(slack_ / kCoarseSteps, enough);
-    double steps = 1;
-    for (std::size_t item = 0; item < items_.size(); ++item) steps += may_change(item) ? 1 : 0;
-    sweep(slack_ / steps, enough);
+    // A coarse sweep mostly finds enough. The fine one loses at most `slack_` over all changes.
+    constexpr double kCoarseChanges = 4;
+    sweep(slack_ / kCoarseChanges, enough);
+    if (const double changes = most_changes(); changes > kCoarseChanges) {
+      sweep(slack_ / changes, enough);
+    }
     std::vector<bool> taken(items_.size());
     std::fill_n(taken.begin(), greedy_, true);
     for (std::int64_t at = best_.last_change; at != kNone; at = changes_[at].previous) {
@@ -140,29 +141,42 @@ class Search {
   /// Whether changing the greedy choice adds the item or gives it up.
   double sign_of(std::size_t item) const { return item < greedy_ ? -1 : 1; }
 
-  /// Valued at the density where the greedy choice stopped, no other change makes up for a loss.
-  bool may_change(std::size_t item) const {
-    const double density = greedy_ < items_.size() ? items_[greedy_].density() : 0;
-    const double gain = sign_of(item) * (items_[item].value - density * items_[item].weight);
-    return start_.value + density * (capacity_ - start_.weight) + gain > best_.value + slack_;
+  /// With weight valued at the density where the greedy choice stopped, every change is a loss.
+  double price() const { return greedy_ < items_.size() ? items_[greedy_].density() : 0; }
+  double loss_of(std::size_t item) const {
+    return sign_of(item) * (price() * items_[item].weight - items_[item].value);
   }
 
-  /// Passes over each choice that beats a lighter one by no more than `least_gain`.
-  void sweep(double least_gain, double enough) {
+  /// What the changes of a choice may lose together, if it is to beat the best one.
+  double affordable_loss() const {
+    return start_.value + price() * (capacity_ - start_.weight) - best_.value - slack_;
+  }
+
+  double most_changes() const {
+    std::vector<double> losses(items_.size());
+    for (std::size_t item = 0; item < items_.size(); ++item) losses[item] = loss_of(item);
+    std::ranges::sort(losses);
+    return count_within(losses, affordable_loss());
+  }
+
+  /// Keeps only the lightest choice in each `grain` of value. One that stands in for another stays
+  /// in that grain until its next change, so each change loses less than a grain.
+  void sweep(double grain, double enough) {
+    grain = std::max(grain, std::numeric_limits<double>::min());
     begin_ = end_ = greedy_;
     choices_ = {start_};
     while (!choices_.empty() && best_.value < enough && end_ - begin_ < items_.size()) {
-      if (end_ < items_.size()) reconsider(end_++, least_gain);
-      if (begin_ > 0) reconsider(--begin_, least_gain);
+      if (end_ < items_.size()) reconsider(end_++, grain);
+      if (begin_ > 0) reconsider(--begin_, grain);
     }
   }
 
   /// Merges the choices with their copies that add or give up the item.
-  void reconsider(std::size_t item, double least_gain) {
-    if (!may_change(item)) return;
+  void reconsider(std::size_t item, double grain) {
+    if (loss_of(item) >= affordable_loss()) return;
     const double sign = sign_of(item);
     const double value = sign * items_[item].value, weight = sign * items_[item].weight;
-    double to_beat = -kInfinity;
+    double last_grain = -kInfinity;
     merged_.clear();
     const std::size_t count = choices_.size();
     for (std::size_t same = 0, changed = 0; same < count || changed < count;) {
@@ -173,8 +187,9 @@ class Search {
         choice.value += value;
         choice.weight += weight;
       }
-      if (choice.value <= to_beat) continue;
-      to_beat = choice.value + least_gain;
+      const double own_grain = std::floor(choice.value / grain);
+      if (own_grain <= last_grain) continue;
+      last_grain = own_grain;
       const bool is_best = choice.weight <= capacity_ && choice.value > best_.value;
       if (!is_best && bound(choice) <= best_.value + slack_) continue;
       if (changes) {
@@ -190,7 +205,7 @@ class Search {
 
   std::span<const Candidate> items_;
   double capacity_;
-  double slack_ = 0;  // Lost at most once to bounds, and once to the least gain.
+  double slack_ = 0;  // Lost at most once to bounds, and once to grains.
   std::size_t greedy_ = 0, begin_ = 0, end_ = 0;  // The core is [begin_, end_).
   Choice start_, best_;
   std::vector<Choice> choices_, merged_;  // Rising in both weight and value.

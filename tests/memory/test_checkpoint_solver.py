@@ -13,6 +13,8 @@ TIMES = {
     "proportional": lambda rng, sizes: sizes * 1.0,
     "with_overhead": lambda rng, sizes: sizes + sizes.max() / 10,
     "with_rebate": lambda rng, sizes: np.maximum(sizes - sizes.max() / 10, 0),
+    "concave": lambda rng, sizes: np.sqrt(sizes * (4 * sizes.max() - sizes)),
+    "convex": lambda rng, sizes: sizes**1.5,
 }
 
 
