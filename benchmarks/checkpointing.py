@@ -16,7 +16,7 @@ import warploom as wl
 from warploom.memory._plan import solve
 
 OPERATORS = 1000
-WIDTH, HEAD_SIZE, DROPOUT = 512, 64, 0.1
+HEAD_SIZE, DROPOUT = 64, 0.1
 TIMES: dict[str, Callable[[float], float]] = {
     "unrelated to sizes": lambda size: random.lognormvariate(0, 2),
     "within 10% of sizes": lambda size: size * random.uniform(0.9, 1.1),
@@ -24,15 +24,16 @@ TIMES: dict[str, Callable[[float], float]] = {
     "sizes plus a constant": lambda size: size + 2**24 / 10,
     "sizes less a constant": lambda size: max(size - 2**24 / 10, 0),
     "on an arc over sizes": lambda size: (size * (2**26 - size)) ** 0.5,
+    "sizes to the power 1.5": lambda size: size**1.5,
 }
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(2))
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norms[0](x)).unflatten(-1, (3, -1, HEAD_SIZE)).unbind(2)
@@ -56,7 +57,7 @@ def time_solver() -> None:
         print(f"| {name} | {statistics.median(durations):.1f} | {max(durations):.1f} |")
 
 
-def time_steps(device: torch.device, tokens: int, rounds: int) -> None:
+def time_steps(device: torch.device, tokens: int, width: int, rounds: int) -> None:
     def now() -> float:
         if device.type == "cpu":
             return time.thread_time()  # Of the only thread, so that other load counts for little.
@@ -65,8 +66,8 @@ def time_steps(device: torch.device, tokens: int, rounds: int) -> None:
 
     torch.set_num_threads(1)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    block = Block().to(device, dtype)
-    x = torch.randn(1, tokens, WIDTH, device=device, dtype=dtype, requires_grad=True)
+    block = Block(width).to(device, dtype)
+    x = torch.randn(1, tokens, width, device=device, dtype=dtype, requires_grad=True)
     forwards: dict[str, Callable[[Tensor], Tensor]] = {
         "full": functools.partial(checkpoint, block, use_reentrant=False),
         "none": block,
@@ -92,11 +93,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
     time_solver()
     print()
-    time_steps(arguments.device, arguments.tokens, arguments.rounds)
+    time_steps(arguments.device, arguments.tokens, arguments.width, arguments.rounds)
 
 
 if __name__ == "__main__":

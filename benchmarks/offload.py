@@ -4,7 +4,6 @@ The defaults are Llama 2's 7B model in bfloat16, with AdamW. They pin 39 GB of h
 """
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
 
@@ -101,7 +100,7 @@ def seconds(function: Callable[[], None], rounds: int) -> float:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    return statistics.median(once() for _ in range(rounds))
+    return min(once() for _ in range(rounds))
 
 
 def batch(tokens: int) -> Tensor:
@@ -156,9 +155,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tokens", type=int, nargs="+", default=[4096, 16384])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2, help="of which the best counts")
     return parser.parse_args()
 
 
 if __name__ == "__main__":
-    report(prepare(parse()), parse())
+    given = parse()
+    report(prepare(given), given)

@@ -39,7 +39,9 @@ class Block(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, 16)).unbind(2)
-        mixed = wl.attention(q, k, v, mask=wl.Mask.causal(), dropout=self.dropout)
+        mixed = wl.attention(
+            q, k, v, mask=wl.Mask.causal(), dropout=self.dropout, deterministic=True
+        )
         x = x + F.dropout(self.out(mixed.flatten(2)), self.dropout)
         hidden = wl.bias_activation(
             self.up(wl.rms_norm(x)), activation="gelu", dropout=self.dropout
@@ -53,12 +55,18 @@ def x():
     return torch.randn(2, 24, 32, requires_grad=True)
 
 
+@pytest.fixture
+def placed(x, device):
+    return Block().to(device), x.detach().to(device).requires_grad_()
+
+
 def step(function, x, *weights):
     """The output, the gradients, and the next random number."""
     torch.manual_seed(1)
     out = function(x)
-    torch.rand(3)
-    return out, *torch.autograd.grad(out.square().sum(), (x, *weights)), torch.rand(1)
+    torch.rand(3, device=x.device)
+    gradients = torch.autograd.grad(out.square().sum(), (x, *weights))
+    return out, *gradients, torch.rand(1, device=x.device)
 
 
 def assert_equal(found, expected):
@@ -90,8 +98,8 @@ def held_bytes(function, x):
 
 
 @pytest.mark.parametrize("policy", [None, [], ["aten.addmm.default"], [aten.addmm], keep_all])
-def test_gradients_are_unchanged(x, policy):
-    block = Block()
+def test_gradients_are_unchanged(placed, policy):
+    block, x = placed
     expected = step(block, x, *block.parameters())
     wrapped = functools.partial(checkpoint, block, policy_fn=policy)
     assert_equal(step(wrapped, x, *block.parameters()), expected)
@@ -102,16 +110,16 @@ def test_gradients_are_unchanged(x, policy):
     assert_equal(step(theirs, x, *block.parameters()), expected)
 
 
-def test_the_default_keeps_products_and_attention(x):
-    block, costly = Block(), {"aten.addmm", "warploom.attention"}
+def test_the_default_keeps_products_and_attention(placed):
+    (block, x), costly = placed, {"aten.addmm", "warploom.attention"}
     assert costly <= set(rerun(lambda x: checkpoint(block, x, policy_fn=[]), x))
     names = rerun(lambda x: checkpoint(block, x), x)
     assert not costly & set(names)
     assert "aten.native_layer_norm" in names
 
 
-def test_budgets_hold(x):
-    block = Block()
+def test_budgets_hold(placed):
+    block, x = placed
     whole, expected = held_bytes(block, x), step(block, x, *block.parameters())
     for budget in (0, 0.1, 0.5, 1):
         wrapped = selective_checkpoint_wrapper(block, memory_budget=budget)
@@ -119,6 +127,22 @@ def test_budgets_hold(x):
         held = held_bytes(wrapped, x)
         assert budget * whole / 2 <= held <= budget * whole
         assert f"keeps {held} of {whole} bytes" in repr(wrapped.policy_fn)
+
+
+@pytest.mark.gpu
+def test_the_allocator_sees_the_budget_hold():
+    block, x = Block().cuda(), torch.randn(16, 512, 32, device="cuda", requires_grad=True)
+
+    def allocated(function):
+        function(x).sum().backward()  # Plans, and makes cuBLAS's workspaces.
+        before = torch.cuda.memory_allocated()
+        out = function(x)
+        return torch.cuda.memory_allocated() - before - out.nbytes
+
+    whole = allocated(block)
+    for budget in (0, 0.25, 0.5):
+        held = allocated(selective_checkpoint_wrapper(block, memory_budget=budget))
+        assert budget * whole / 2 <= held <= budget * whole
 
 
 def test_a_result_that_no_recomputation_reaches_is_not_kept(x):
@@ -222,7 +246,7 @@ def test_bad_arguments(x):
             checkpoint(torch.sin, x, policy_fn=policy)
 
 
-def test_compiled(x):
+def test_compiled(placed):
     from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
     from torch._dynamo.backends.common import aot_autograd
 
@@ -233,7 +257,9 @@ def test_compiled(x):
         return make_boxed_func(graph)
 
     backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
-    block = Block()
+    block, x = placed
+    if x.is_cuda:
+        block.dropout = 0.0  # There the compiler gives each recomputed draw a generator of its own.
     expected = step(block, x, *block.parameters())
     planned = selective_checkpoint_wrapper(block, memory_budget=0)
     for function, fullgraph, reruns in [
@@ -243,6 +269,16 @@ def test_compiled(x):
         compiled = torch.compile(function, backend=backend, fullgraph=fullgraph)
         torch.testing.assert_close(step(compiled, x, *block.parameters()), expected)
         assert graphs[-1].count(torch.ops.warploom.attention.default) == reruns
+
+
+def test_compiled_dropout_is_the_same_in_both_passes(device):
+    def function(x):
+        return F.dropout(wl.bias_activation(x.exp(), dropout=0.3), 0.3).square()
+
+    x = torch.randn(8, 64, device=device, requires_grad=True)
+    out = torch.compile(lambda x: checkpoint(function, x), backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], 2 * out.detach())
+    assert 0.3 < (out == 0).float().mean() < 0.7
 
 
 def plan_on_rank(rank, folder):

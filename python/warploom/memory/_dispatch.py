@@ -8,8 +8,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_SCALARS = frozenset({bool, int, float, type(None)})
+
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if type(tree) in (tuple, list):  # All that operators take, and many times quicker.
+        return [x for item in tree if type(item) not in _SCALARS for x in tensors_in(item)]
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
@@ -37,6 +43,12 @@ def _written_parameters(op: Any) -> list[str]:
 
 
 @functools.cache
+def is_declared_view(op: Any) -> bool:
+    """Its result shares the version counter of its operand, which it does not write."""
+    return isinstance(op, torch._ops.OpOverload) and op.is_view
+
+
+@functools.cache
 def _only_computes(op: Any) -> bool:
     return (
         isinstance(op, torch._ops.OpOverload)
@@ -45,6 +57,16 @@ def _only_computes(op: Any) -> bool:
         # Autocast caches its casts, so the two passes need not make the same ones.
         and op is not torch.ops.aten._to_copy.default
     )
+
+
+@functools.cache
+def _rate_parameter(op: Any) -> str | bool:
+    """The parameter that says whether it draws random numbers, or else whether it does."""
+    if "dropout_p" in _parameters(op):  # PyTorch's attention, tagged at any rate.
+        return "dropout_p"
+    if op.namespace != "aten" and "p" in _parameters(op):  # Others', often untagged.
+        return "p"
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 class Dispatch(NamedTuple):
@@ -57,19 +79,18 @@ class Dispatch(NamedTuple):
 
     def _argument(self, name: str) -> Any:
         parameters = _parameters(self.op)
-        given = dict(zip(parameters, self.args, strict=False)) | self.kwargs
-        return given.get(name, parameters[name].default_value)
+        index = list(parameters).index(name)
+        if index < len(self.args):
+            return self.args[index]
+        return self.kwargs.get(name, parameters[name].default_value)
 
     def written(self) -> list[Tensor]:
         names = _written_parameters(self.op)
         return tensors_in([self._argument(name) for name in names]) if names else []
 
     def _draws(self) -> bool:
-        if "dropout_p" in _parameters(self.op):  # PyTorch's attention, tagged at any rate.
-            return bool(self._argument("dropout_p"))
-        if self.op.namespace != "aten" and "p" in _parameters(self.op):  # Others', often untagged.
-            return bool(self._argument("p"))
-        return torch.Tag.nondeterministic_seeded in self.op.tags
+        rate = _rate_parameter(self.op)
+        return rate if isinstance(rate, bool) else bool(self._argument(rate))
 
     def can_skip(self, *, replays_draws: bool = True) -> bool:
         """Views and writes must happen again. So must draws, or later ones would get other bits."""
@@ -77,7 +98,7 @@ class Dispatch(NamedTuple):
 
     def made(self, result: Any) -> list[Tensor]:
         """The tensors of `result` that have memory of their own, whatever the schema says."""
-        operands = {storage_id(x) for x in tensors_in((self.args, self.kwargs))}
+        operands = {storage_id(x) for x in tensors_in((*self.args, *self.kwargs.values()))}
         return [x for x in tensors_in(result) if storage_id(x) not in operands]
 
     def is_view(self, result: Any) -> bool:
@@ -89,8 +110,13 @@ class Interceptor(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def ignores(self, op: Any) -> bool:
+        return False
+
     def intercept(self, call: Dispatch) -> Any:
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.ignores(func):
+            return func(*args, **(kwargs or {}))
         return self.intercept(Dispatch(func, args, kwargs or {}))

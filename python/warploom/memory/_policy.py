@@ -1,6 +1,5 @@
 """Policies, which say what a checkpoint keeps."""
 
-import collections
 import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
@@ -48,11 +47,12 @@ class Occurrences:
     """Numbers each operator's calls apart, since the two passes differ in their views and casts."""
 
     def __init__(self) -> None:
-        self._counts: collections.Counter[Any] = collections.Counter()
+        self._counts: dict[Any, int] = {}
 
     def next(self, op: Any) -> int:
-        self._counts[op] += 1
-        return self._counts[op] - 1
+        count = self._counts.get(op, 0)
+        self._counts[op] = count + 1
+        return count
 
 
 def _as_function(policy: Policy) -> Callable[..., Any]:

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from warploom.memory._dispatch import Dispatch, Interceptor, storage_id, tensors_in
+from warploom.memory._dispatch import (
+    Dispatch,
+    Interceptor,
+    is_declared_view,
+    storage_id,
+    tensors_in,
+)
 from warploom.memory._policy import Chooser, Occurrences
 
 
@@ -22,7 +28,8 @@ def _alias(tensor: Tensor) -> Tensor:
 
 class _Kept:
     def __init__(self, result: Any) -> None:
-        self.result = tree_map_only(Tensor, _alias, result)
+        is_single = isinstance(result, Tensor)
+        self.result = _alias(result) if is_single else tree_map_only(Tensor, _alias, result)
         self._versions = [(x, x._version) for x in tensors_in(self.result)]
 
     def watch(self, view: Tensor) -> None:
@@ -51,6 +58,9 @@ class Keep(Interceptor):
         self._by_storage.clear()
         super().__exit__(*exception)
 
+    def ignores(self, op: Any) -> bool:
+        return is_declared_view(op)
+
     def intercept(self, call: Dispatch) -> Any:
         for storage in map(storage_id, call.written()):
             if storage in self._by_storage:
@@ -58,7 +68,7 @@ class Keep(Interceptor):
         occurrence = self._occurrences.next(call.op)
         result = call.run()
         outputs = tensors_in(result)
-        for output in outputs:
+        for output in outputs if self._by_storage else ():
             if viewed := self._by_storage.get(storage_id(output)):
                 viewed.watch(output)
         if self._chooser.keeps(call, occurrence) and not call.is_view(result):
@@ -71,6 +81,13 @@ class Replay(Interceptor):
     def __init__(self, forward: Keep) -> None:
         super().__init__()
         self._kept, self._occurrences = forward.kept, Occurrences()
+
+    def __enter__(self) -> Any:
+        self._operators = {op for op, _ in self._kept}
+        return super().__enter__()
+
+    def ignores(self, op: Any) -> bool:
+        return op not in self._operators
 
     def __exit__(self, *exception: Any) -> None:
         self._kept.clear()  # A recomputation stops early, once autograd has all that it needs.
