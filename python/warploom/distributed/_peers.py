@@ -97,6 +97,8 @@ class Peers:
 
     def compare(self, text: str) -> list[str]:
         """Every rank's text. It goes from host to host, so no device has to be waited for."""
+        if dist.get_backend(self.group) == "fake":  # PyTorch's, for dry runs, has no other ranks.
+            return [text] * self.size
         message = text.encode()
         if len(message) > _MESSAGE_BYTES:
             digest = f"... #{zlib.crc32(message):08x}".encode()

@@ -9,8 +9,10 @@ from warploom.ops.attention.lowering import lower
 from warploom.ops.attention.parts import Mask, Sequences
 from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.attention.shortcut import try_shortcut
+from warploom.ops.sharding import shardable
 
 
+@shardable
 def attention(
     q: Tensor,
     k: Tensor | QuantizedKV,

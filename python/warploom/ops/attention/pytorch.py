@@ -10,6 +10,7 @@ from warploom.ops.attention.lowering import lower
 from warploom.ops.attention.operators import attend
 from warploom.ops.attention.parts import Mask, Sequences
 from warploom.ops.attention.shortcut import try_shortcut
+from warploom.ops.sharding import shardable
 
 _CAUSAL = Mask.causal("top_left")
 
@@ -63,6 +64,7 @@ def _is_plain_batch(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
     )
 
 
+@shardable
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -12,6 +12,7 @@ from warploom.ops.attention.lowering import autocast
 from warploom.ops.operator import Operator, records_gradient
 from warploom.ops.products import plan
 from warploom.ops.rowwise import activations, pointwise
+from warploom.ops.sharding import shardable
 
 _RELU = activations.code_of("relu")  # Its output tells its slope, so its input is not kept.
 
@@ -90,6 +91,7 @@ def _flops(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
     return 2 * x.shape[0] * weight.numel()
 
 
+@shardable
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:

@@ -11,6 +11,7 @@ from warploom.ops.attention.lowering import autocast
 from warploom.ops.operator import Operator, records_gradient
 from warploom.ops.products import plan, tiled
 from warploom.ops.rowwise import pointwise
+from warploom.ops.sharding import shardable
 
 
 class _Call(NamedTuple):
@@ -168,6 +169,7 @@ def _run(op: str, hidden: int, **given: Tensor | None) -> Tensor:
     return out.view(*x.shape[:-1], w3.shape[0])
 
 
+@shardable
 def swiglu(
     x: Tensor,
     w1: Tensor,
@@ -194,6 +196,7 @@ def swiglu(
     return _run("swiglu", hidden, x=x, w1=w1, b1=b1, w2=w2, b2=b2, w3=w3, b3=b3)
 
 
+@shardable
 def swiglu_packed(
     x: Tensor, w12: Tensor, w3: Tensor, *, b12: Tensor | None = None, b3: Tensor | None = None
 ) -> Tensor:

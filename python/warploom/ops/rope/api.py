@@ -12,6 +12,7 @@ from warploom.ops.attention.parts import Sequences
 from warploom.ops.attention.quantized import QuantizedKV
 from warploom.ops.rope import operators
 from warploom.ops.rope.call import Rope, fields_of
+from warploom.ops.sharding import shardable
 
 _NO_ROPE = fields_of(Rope(size=0))
 
@@ -26,6 +27,7 @@ def _lower_positions(op: str, positions: Tensor | None, x: Tensor) -> Tensor | N
     return positions.expand(x.shape[:2]) if fits else positions
 
 
+@shardable
 def apply_rope(x: Tensor, rope: Rope, *, positions: Tensor | None = None) -> Tensor:
     """Rotates queries or keys. It is differentiable, and saves no activation.
 

@@ -10,6 +10,7 @@ from warploom.ops.fallback import call_native
 from warploom.ops.operator import Operator
 from warploom.ops.rowwise import common
 from warploom.ops.rowwise.common import like
+from warploom.ops.sharding import shardable
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -102,6 +103,7 @@ _BACKWARD = Operator(
 )
 
 
+@shardable
 def cross_entropy(
     logits: Tensor,
     target: Tensor,

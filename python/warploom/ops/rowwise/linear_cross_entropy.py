@@ -16,6 +16,7 @@ from warploom.ops.operator import Operator
 from warploom.ops.rowwise import common, pointwise
 from warploom.ops.rowwise import cross_entropy as loss
 from warploom.ops.rowwise.common import like, like_if, only_if
+from warploom.ops.sharding import shardable
 
 # A 16-bit sum is rounded after each product. After this many it moves into a float32 one, which
 # is twice the size and so exists only if there are more.
@@ -190,6 +191,7 @@ def _check(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, chunk_size: 
         raise ValueError(f"{op}: chunk_size is {chunk_size}, but needs to be at least 1")
 
 
+@shardable
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,

@@ -10,6 +10,7 @@ from warploom.ops.fallback import call_native
 from warploom.ops.operator import Operator, is_direct, records_gradient
 from warploom.ops.rowwise import common
 from warploom.ops.rowwise.common import like, like_if, only_if
+from warploom.ops.sharding import shardable
 
 
 class _Call(NamedTuple):
@@ -139,6 +140,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = ..., *, eps: float = ...) -> Ten
 def rms_norm(
     x: Tensor, weight: Tensor | None = ..., *, eps: float = ..., residual: Tensor | None
 ) -> Any: ...
+@shardable
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None
 ) -> Any:
@@ -162,6 +164,7 @@ def layer_norm(
     eps: float = ...,
     residual: Tensor | None,
 ) -> Any: ...
+@shardable
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,

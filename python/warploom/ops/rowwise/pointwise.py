@@ -12,6 +12,7 @@ from warploom.ops.operator import Operator
 from warploom.ops.rowwise import activations, common
 from warploom.ops.rowwise.activations import NAMES, code_of
 from warploom.ops.rowwise.common import like, like_if, only_if
+from warploom.ops.sharding import shardable
 
 
 def _plain_biased(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -133,6 +134,7 @@ _BACKWARD = Operator(
 )
 
 
+@shardable
 def bias_activation(
     x: Tensor, bias: Tensor | None = None, *, activation: str | None = None, dropout: float = 0.0
 ) -> Tensor:
@@ -184,6 +186,7 @@ _GATE_BACKWARD = Operator(
 )
 
 
+@shardable
 def gate(x: Tensor, y: Tensor, *, activation: str | None = "silu") -> Tensor:
     """`activation(x) * y`, for two tensors of one shape. Activations are `bias_activation`'s."""
     code = code_of(activation, "gate")

@@ -11,6 +11,7 @@ from warploom.ops.fallback import call_native
 from warploom.ops.operator import Operator
 from warploom.ops.rowwise import common
 from warploom.ops.rowwise.common import like, only_if
+from warploom.ops.sharding import shardable
 
 
 def _allocate(x: Tensor, *_: Any) -> Tensor:
@@ -90,6 +91,7 @@ def _softmax(op: str, x: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     return out
 
 
+@shardable
 def softmax(x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
     """Over the last axis, in x's dtype. A row with nothing visible gives 0.
 
@@ -101,6 +103,7 @@ def softmax(x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> T
     return _softmax("softmax", x, mask, causal)
 
 
+@shardable
 def log_softmax(x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
     """The logarithm of `softmax`."""
     return _softmax("log_softmax", x, mask, causal)

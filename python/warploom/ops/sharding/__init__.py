@@ -12,11 +12,14 @@ from warploom.ops.attention.lowering import draw_seed
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_DTENSOR_MODULE = "torch.distributed.tensor"
+
+
+def _dtensor_type() -> type | None:
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
 def is_dtensor(value: Any) -> bool:
-    return type(value).__name__ == "DTensor"
+    return type(value) is _dtensor_type()
 
 
 def shardable(function: Callable[P, T]) -> Callable[P, T]:
@@ -25,15 +28,17 @@ def shardable(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> T:
-        if _DTENSOR_MODULE in sys.modules:
-            for value in (*args, *kwargs.values()):
-                if is_dtensor(value):
+        if (dtensor := _dtensor_type()) is not None:
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if type(value) is dtensor:
                     from warploom.ops.sharding import rules
 
                     result: T = getattr(rules, name)(function, *args, **kwargs)
                     return result
         return function(*args, **kwargs)
 
+    # torch.compile counts recompilations by code object, which the ops must therefore not share.
+    dispatch.__code__ = dispatch.__code__.replace(co_name=name)
     return dispatch
 
 
