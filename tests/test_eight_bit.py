@@ -109,6 +109,21 @@ def test_long_sums_of_one_sign(device, kind, dtype):
         check(x, *quantize_rows(weight, kind), None)
 
 
+@both_kinds
+def test_every_code_of_the_weight(backend, kind):
+    codes = (
+        torch.arange(256, dtype=torch.uint8, device=backend.device)[:, None]
+        .repeat(1, 64)
+        .view(kind)
+    )
+    for rows in (1, 136):
+        x = torch.eye(64, device=backend.device, dtype=BF16)[:1].repeat(rows, 1)
+        out = backend.run(linear, x, codes, torch.ones(256, device=backend.device))
+        torch.testing.assert_close(
+            out, codes[:, 0].to(BF16).expand_as(out), rtol=0, atol=0, equal_nan=True
+        )
+
+
 def test_a_sum_beyond_32_bits(backend):
     x = torch.ones(2, 140_000, device=backend.device)
     codes = torch.tensor([[127], [-128]], dtype=INT8, device=backend.device).repeat(1, x.shape[1])

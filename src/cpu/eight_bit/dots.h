@@ -54,9 +54,16 @@ struct WidenedFloat8 {
 #ifdef WARPLOOM_FOR_AVX512_BF16
   static constexpr int kCodes = 2 * kLanes;
 
+  /// A normal code only moves its fields. The eight subnormal ones and NaN come from a table.
   static WARPLOOM_INLINE Words prepare(const u8* codes) {
-    return as<Words>(Float8::read(codes)) >> 16 |
-           (as<Words>(Float8::read(codes + kLanes)) & 0xffff0000);
+    using Shorts = u16 __attribute__((vector_size(sizeof(Words))));
+    constexpr Shorts kOthers{0x7fc0, 0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60};
+    constexpr u16 kRebias = (127 - 7) << 7;
+    const auto wide = as<Shorts>(_mm512_cvtepi8_epi16(load<__m256i>(codes)));
+    const Shorts next = (wide + 1) & 0x7f;
+    const auto other =
+        as<Shorts>(_mm512_permutexvar_epi16(as<__m512i>(next), as<__m512i>(kOthers)));
+    return as<Words>((next <= 8 ? other : (next << 4) + (kRebias - 16)) | (wide & 0x8000));
   }
   static WARPLOOM_INLINE Floats add_products(Floats sums, Words weight, Words x) {
     return _mm512_dpbf16_ps(sums, as<__m512bh>(weight), as<__m512bh>(x));
