@@ -54,6 +54,9 @@ constexpr std::array kTunedCalls = {
     "rowwise=index_add",
     "product=newton_schulz",
     "product=gate biased",
+    "operands=int8",
+    "operands=fp8 rows=8192 columns=8192",
+    "operands=sparse24 transposed biased",
     "product=gate_gradient",
     "product=linear activation=5 biased transposed dtype=f16 columns=1144 rows=4360",
 };
@@ -63,6 +66,8 @@ constexpr std::array kOtherCalls = {
     "sm=90 dtype=f16 d=192 dv=128 kv_heads=2 deterministic chunk=256 softcap alibi sinks",
     "sm=90 d=46 strided bias=f32 bias_gradient queries=4096 keys=77",
     "sm=80 d=64 pass=backward",
+    "sm=80 operands=fp8 dtype=f32 rows=20",
+    "sm=120 operands=int8 rows=1",
     "sm=80 rowwise=rms_norm dtype=f32 columns=96",
     "sm=86 rowwise=layer_norm dtype=f16 columns=65536",
     "sm=89 rowwise=log_softmax causal strided columns=7",

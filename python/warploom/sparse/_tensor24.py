@@ -180,7 +180,7 @@ def _copy(op: Any, x: Sparse24Tensor, **options: Any) -> Any:
 
 
 def _pointwise(op: Any, *arguments: Any, **options: Any) -> Any:
-    """For ops that give zero where a sparse argument is zero. Dense arguments take its mask."""
+    """Computes only the kept elements. Dense arguments take the sparse ones' mask."""
     pattern = next(x for x in arguments if isinstance(x, Sparse24Tensor))
     mask = Mask.of(pattern)
 
@@ -218,7 +218,7 @@ def _product(op: Any, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tenso
         raise RuntimeError(f"{op}: cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
     for other in (b, bias):
         if other is not None and (other.dtype != a.dtype or other.device != a.device):
-            raise RuntimeError(
+            raise NotImplementedError(
                 f"{op}: got {a.dtype} on {a.device} and {other.dtype} on {other.device}, "
                 "but needs the same data type and device"
             )
