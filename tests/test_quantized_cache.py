@@ -126,3 +126,15 @@ def test_a_cache_and_its_sequences_are_inputs_of_an_exported_program():
 
     program = torch.export.export(Step(), inputs(5, 5))
     assert torch.equal(program.module()(*inputs(1, 4)), Step()(*inputs(1, 4)))
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8", "int4"])
+def test_the_saved_form_round_trips_and_has_a_version(kind, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    cache = wl.QuantizedKV.quantize(torch.randn(2, 6, 2, 16), kind, 8)[:, ::2]
+    torch.save({"k": cache}, tmp_path / "cache.pt")
+    state = safetensors.load(safetensors.save(cache.state_dict()))
+    for loaded in (torch.load(tmp_path / "cache.pt")["k"], wl.QuantizedKV.from_state_dict(state)):
+        assert loaded.kind == kind and torch.equal(loaded.dequantize(), cache.dequantize())
+    with pytest.raises(ValueError, match="has version 2"):
+        wl.QuantizedKV.from_state_dict(state | {"version": torch.tensor(2)})

@@ -1,5 +1,6 @@
 """Keys and values in 8 or 4 bits, which attention dequantises as it reads them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ Kind = Literal["fp8", "int8", "int4"]
 
 _DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.uint8}
 _CODE_RANGES = {"fp8": (-448, 448), "int8": (-127, 127), "int4": (0, 15)}
+_SAVED_VERSION = 1
 _HALF = torch.finfo(torch.float16)
 
 
@@ -122,6 +124,28 @@ class QuantizedKV:
     def to(self, device: torch.device | str) -> "QuantizedKV":
         return QuantizedKV(self.codes.to(device), self.scales.to(device))
 
+    def state_dict(self) -> dict[str, Tensor]:
+        """Contiguous tensors, as safetensors needs: "version", "codes" and "scales"."""
+        return {name: tensor.contiguous() for name, tensor in self.__getstate__().items()}
+
+    @staticmethod
+    def from_state_dict(state: Mapping[str, Tensor]) -> "QuantizedKV":
+        """Shares the tensors."""
+        version = state["version"].tolist() if isinstance(state.get("version"), Tensor) else None
+        if version != _SAVED_VERSION or set(state) != {"version", "codes", "scales"}:
+            raise ValueError(
+                f"QuantizedKV: the saved form has version {version} and holds {sorted(state)}, but "
+                f"this warploom reads version {_SAVED_VERSION}, with codes and scales"
+            )
+        return QuantizedKV(state["codes"], state["scales"])
+
+    def __getstate__(self) -> dict[str, Tensor]:
+        version = torch.tensor(_SAVED_VERSION, device="cpu")
+        return {"version": version, "codes": self.codes, "scales": self.scales}
+
+    def __setstate__(self, state: Mapping[str, Tensor]) -> None:
+        vars(self).update(vars(QuantizedKV.from_state_dict(state)))
+
     def __getitem__(self, index: Any) -> "QuantizedKV":
         codes, scales = self._indices(index)
         return QuantizedKV(self._bytes()[codes].view(self.codes.dtype), self.scales[scales])
@@ -162,3 +186,8 @@ class QuantizedKV:
         codes, groups = (slice(start // n, stop // n) for n in (per_code, group))
         rows = rows if any(item is Ellipsis for item in rows) else (*rows, ...)
         return (*rows, codes), (*rows, groups, whole)
+
+
+# A pickle then holds the public name, and torch.load takes it with weights_only.
+QuantizedKV.__module__ = "warploom"
+torch.serialization.add_safe_globals([QuantizedKV])
