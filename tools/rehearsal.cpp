@@ -145,6 +145,10 @@ cuda::Rehearsal rehearse(const Words& words) {
   context.settings.shared_memory_cap = words.number("cap", 0) << 10;
   cuda::Rehearsal rehearsal;
   cuda::Queue queue(imaginary_gpu(words.number("sm", 90)), context, rehearsal);
+  if (words.has("int4")) {
+    rehearse_int4(words, dtype_named(words.text("dtype", "bf16")), queue);
+    return rehearsal;
+  }
   if (words.has("rowwise")) {
     rehearse_rowwise(words, dtype_named(words.text("dtype", "bf16")), queue);
     return rehearsal;

@@ -18,6 +18,7 @@ constexpr const char* kCallWords = R"(
   product=linear|gate|gate_gradient|newton_schulz, in place of attention (backend=hopper forces it):
   rows=4096  columns=4096  depth=4096  activation=<number>  biased  transposed
   operands=int8|fp8|sparse24, with rows, columns, depth, biased, transposed and rule=<number>
+  int4=<group size>, likewise, with rows, columns and depth; or convert
   rowwise=rms_norm|layer_norm|softmax|log_softmax|cross_entropy|bias_activation|gate|index_add,
   in place of attention, with rows, columns, activation, dropout, causal, strided and deterministic
 )";
@@ -43,6 +44,9 @@ void rehearse_product(const Words& call, DType dtype, cuda::Queue& queue);
 
 /// Plans the preparation of the operands and their product, if the call is an `operands=`.
 void rehearse_operands(const Words& call, DType dtype, cuda::Queue& queue);
+
+/// Plans the call on `queue`, if it is an `int4=`.
+void rehearse_int4(const Words& call, DType dtype, cuda::Queue& queue);
 
 /// Plans both passes on `queue`, if the call is a `rowwise=`.
 void rehearse_rowwise(const Words& call, DType dtype, cuda::Queue& queue);

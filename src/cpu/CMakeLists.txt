@@ -27,9 +27,11 @@ target_sources(warploom_objects PRIVATE
   eight_bit.cpp
   float_sums.cpp
   instruction_set.cpp
+  int4.cpp
   merge.cpp
   rope.cpp
   rowwise.cpp
   sparse24.cpp
   threads.cpp)
-warploom_add_simd_sources(warploom_objects attention/kernels.cpp eight_bit/kernels.cpp rowwise/kernels.cpp)
+warploom_add_simd_sources(warploom_objects attention/kernels.cpp eight_bit/kernels.cpp
+  int4/kernels.cpp rowwise/kernels.cpp)

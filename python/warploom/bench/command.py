@@ -29,6 +29,7 @@ SERVING = decoding_cases.TABLES
 SUITES = (
     "eight_bit",
     "products",
+    "quantized",
     "rowwise",
     "sparse24",
 )

@@ -26,6 +26,19 @@ WARPLOOM_INLINE void load_box(u32 to, const TensorMap& map, const Coordinates<3>
       : "memory");
 }
 
+/// When L2 gives up the lines that a copy brings in. The values are those of `createpolicy`.
+enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
+
+WARPLOOM_INLINE void load_box(u32 to, const TensorMap& map, const Coordinates<3>& at,
+                              const Barrier& barrier, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),
+      "l"(&map), "r"(barrier.address()), "r"(at.along[0]), "r"(at.along[1]), "r"(at.along[2]),
+      "l"(static_cast<u64>(eviction))
+      : "memory");
+}
+
 /// Reads a box once for all kBlocks blocks of the cluster. Each one's barrier hears of its bytes.
 template <int kBlocks>
 WARPLOOM_INLINE void broadcast_box(u32 to, const TensorMap& map, const Coordinates<3>& at,

@@ -1,0 +1,87 @@
+"""The tables of `warploom bench quantized`. Eager is the same product in bfloat16."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warploom.bench.fused import Layer, LayerTable
+from warploom.ops import int4
+
+_GROUP_SIZE = 128
+_DISTINCT_ROWS = 1024
+
+
+def _for_pytorch(codes: Tensor, scales: Tensor, shifts: Tensor) -> list[Tensor]:
+    """What its own int4 kernels take. Their weight is (code - 8) * scale + zero."""
+    aten: Any = torch.ops.aten
+    if codes.is_cuda:
+        packed = aten._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    else:
+        packed = aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    return [packed, torch.stack([scales.T, shifts.T + 8 * scales.T], -1).bfloat16()]
+
+
+def _int4_inputs(rows: int, inputs: int, outputs: int, device: torch.device) -> list[Tensor]:
+    """x, the dequantised weight, our packed one, and PyTorch's."""
+    # A CPU would take longer to draw them all than to time them.
+    drawn = outputs if device.type == "cuda" else min(outputs, _DISTINCT_ROWS)
+    noise = torch.randn(drawn, inputs, dtype=torch.bfloat16, device=device) * inputs**-0.5
+    packed = int4.quantize(noise, _GROUP_SIZE)
+    groups = int4.dequantize(packed, drawn, inputs, torch.float32).unflatten(1, (-1, _GROUP_SIZE))
+    shifts, highest = groups.aminmax(dim=-1, keepdim=True)
+    scales = (highest - shifts) / 15
+    codes = ((groups - shifts) / scales).round_().flatten(1).to(torch.uint8)
+
+    def repeated(x: Tensor) -> Tensor:
+        return torch.cat([x] * (outputs // drawn))
+
+    x = torch.randn(rows, inputs, dtype=torch.bfloat16, device=device)
+    tensors = [x, repeated(groups.flatten(1).bfloat16()), repeated(packed)]
+    with contextlib.suppress(RuntimeError):  # That peer then reports that it cannot run.
+        tensors += _for_pytorch(*map(repeated, (codes, scales[..., 0], shifts[..., 0])))
+    return tensors
+
+
+def _pytorch_int4(x: Tensor, _weight: Tensor, _ours: Tensor, packed: Tensor, grids: Tensor) -> Any:
+    aten: Any = torch.ops.aten
+    multiply = aten._weight_int4pack_mm if x.is_cuda else aten._weight_int4pack_mm_for_cpu
+    return multiply(x, packed, _GROUP_SIZE, grids)
+
+
+def _int4(rows: int, inputs: int, outputs: int, backend: str | None = None) -> Layer:
+    return Layer(
+        f"int4-{rows}x{inputs}x{outputs}" + (f"-{backend}" if backend else ""),
+        lambda device: _int4_inputs(rows, inputs, outputs, device),
+        lambda x, weight, *_: functional.linear(x, weight),
+        lambda x, _, packed, *__: int4.linear(x, packed, None, outputs),
+        {"forward": 2 * rows * inputs * outputs},
+        peers=["eager", "builtin"],
+        builtin=_pytorch_int4,
+        backend=backend,
+    )
+
+
+_ROWS = (1, 16, 64, 1024)
+_TFLOPS, _GFLOPS = ("TFLOP/s", 1e12), ("GFLOP/s", 1e9)
+
+TABLES = {
+    "int4": LayerTable("cuda", _TFLOPS, [_int4(rows, 8192, 28672) for rows in _ROWS], ["forward"]),
+    "int4-small": LayerTable(
+        "cuda",
+        _TFLOPS,
+        [_int4(rows, inputs, 4096) for inputs in (4096, 14336) for rows in _ROWS],
+        ["forward"],
+    ),
+    "int4-mma": LayerTable(
+        "cuda", _TFLOPS, [_int4(rows, 8192, 28672, "mma") for rows in _ROWS], ["forward"]
+    ),
+    "cpu-int4": LayerTable(
+        "cpu",
+        _GFLOPS,
+        [_int4(1, 8192, 28672), *(_int4(rows, 4096, 4096) for rows in (1, 4, 16, 256))],
+        ["forward"],
+    ),
+}

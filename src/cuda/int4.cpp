@@ -1,0 +1,149 @@
+#include "cuda/int4.h"
+
+#include <cstdint>
+#include <limits>
+
+#include "core/check.h"
+#include "cuda/copy.h"
+#include "cuda/int4/tiling.h"
+
+namespace warploom::cuda {
+namespace {
+
+using namespace int4;
+
+constexpr int kFirstArchitecture = 80;
+constexpr int kMostFloat32Rows = 16;
+constexpr int kAlignedInputs = 8, kBoxInputs = 64;
+
+void require_support(const Gpu& gpu) {
+  if (gpu.architecture < kFirstArchitecture) {
+    fail<Unsupported>("int4: this GPU is sm_", gpu.architecture, ", and our kernels need sm_",
+                      kFirstArchitecture, " or newer");
+  }
+}
+
+/// Whether each row is whole runs of `run` adjacent elements, which start on their own size.
+bool has_runs(const Strided& matrix, int columns, int run, DType dtype) {
+  return matrix.column_stride == 1 && (matrix.row_stride | columns) % run == 0 &&
+         reinterpret_cast<std::uintptr_t>(matrix.data) % (std::size_t{1} * run * size_of(dtype)) ==
+             0;
+}
+
+/// Copies x unless its rows are whole, aligned pieces. The zeros that pad them count as inputs.
+Linear with_aligned_x(Queue& queue, Linear call) {
+  const auto dtype = static_cast<DType>(call.dtype);
+  const int inputs = call.weight.inputs;
+  if (call.rows == 1) call.x.row_stride = inputs;
+  if (has_runs(call.x, inputs, kAlignedInputs, dtype) && call.x.row_stride >= inputs) return call;
+
+  TensorView from = TensorView::contiguous(call.x.data, dtype, {1, 1, call.rows, inputs});
+  from.strides = {0, 0, call.x.row_stride, call.x.column_stride};
+  call.weight.inputs = round_up(inputs, kAlignedInputs);
+  const TensorView to = allocate_tensor(queue, dtype, {1, 1, call.rows, call.weight.inputs});
+  note_copy(queue, "x", "its rows are not 16-byte pieces");
+  copy(queue, to, from);
+  call.x = {to.data, call.weight.inputs, 1};
+  return call;
+}
+
+void add_tensor_maps(Queue& queue, Params& params, const Int4Tiling& tiling) {
+  const auto wide = [](i64 value) { return static_cast<std::uint64_t>(value); };
+  const auto narrow = [](int value) { return static_cast<std::uint32_t>(value); };
+  const Linear& call = params.linear;
+  const Weight& weight = call.weight;
+  const i64 row_bytes = call.x.row_stride * 2;
+  params.x_map = queue.tensor_map({.data = call.x.data,
+                                   .dtype = static_cast<DType>(call.dtype),
+                                   .rank = 3,
+                                   .sizes = {wide(weight.inputs), wide(call.rows), 1},
+                                   .byte_strides = {wide(row_bytes), wide(row_bytes)},
+                                   .box = {kBoxInputs, narrow(tiling.rows), 1}});
+  const int block_lines = block_rows(weight.group_size) * kRowLines;
+  const i64 panel_lines = i64{block_lines} * weight.panel_blocks();
+  params.weight_map =
+      queue.tensor_map({.data = weight.blocks,
+                        .dtype = DType::kInt32,
+                        .rank = 3,
+                        .sizes = {kStripOutputs, wide(panel_lines), wide(weight.panels())},
+                        .byte_strides = {kLineBytes, wide(panel_lines * kLineBytes)},
+                        .box = {kStripOutputs, narrow(block_lines * tiling.teams),
+                                narrow(tiling.strips / kRowLines)}});
+}
+
+Kernel kernel_of(const Linear& call, const Int4Tiling& tiling) {
+  if (tiling.kernel == Int4Kernel::kFloat32) {
+    return {"cuda/kernels/int4/float32.cuh",
+            "int4_linear_float32",
+            {{"kDType", call.dtype}, {"kRows", tiling.rows}}};
+  }
+  Kernel kernel = tiling.kernel == Int4Kernel::kHopper
+                      ? Kernel("cuda/kernels/int4/hopper.cuh", "int4_linear_hopper")
+                      : Kernel("cuda/kernels/int4/mma.cuh", "int4_linear_mma");
+  return kernel.with({{"kDType", call.dtype},
+                      {"kGroupSize", call.weight.group_size},
+                      {"kRows", tiling.rows},
+                      {"kStrips", tiling.strips},
+                      {"kTeams", tiling.teams},
+                      {"kResident", tiling.resident},
+                      {"kStages", tiling.stages},
+                      {"kSharedBytes", tiling.shared_bytes}});
+}
+
+void multiply(Queue& queue, const Linear& call) {
+  const Int4Tiling tiling = choose_int4_tiling(queue.gpu(), queue.context().settings, call);
+  const i64 tickets = tiling.tiles(call) * tiling.splits;
+  if (tickets > std::numeric_limits<int>::max() / 2) {
+    fail<Unsupported>("int4_linear: the result has ", tickets, " tiles, more than a grid holds");
+  }
+  Params params{};
+  params.linear = call;
+  params.row_tiles = tiling.row_tiles(call), params.output_tiles = tiling.output_tiles(call);
+  params.splits = tiling.splits, params.steps = tiling.steps(call);
+  params.tickets = static_cast<int>(tickets);
+  params.aligned_out =
+      has_runs(call.out, call.weight.outputs, kThreadOutputs, static_cast<DType>(call.dtype));
+  if (tiling.splits > 1) {
+    params.partials = queue.allocate<float>(i64{tiling.splits} * call.rows * call.weight.panels() *
+                                            kBlockOutputs);
+  }
+  const bool on_hopper = tiling.kernel == Int4Kernel::kHopper;
+  if (on_hopper && params.steps > 0) add_tensor_maps(queue, params, tiling);
+
+  const i64 resident = i64{queue.gpu().multiprocessors} * tiling.resident;
+  queue.launch(kernel_of(call, tiling),
+               {.blocks = on_hopper ? lesser(tickets, resident) : tickets,
+                .threads = tiling.threads(),
+                .shared_bytes = tiling.shared_bytes,
+                .overlaps_previous = true},
+               params);
+  if (tiling.splits == 1) return;
+  const i64 threads = i64{call.rows} * ceil_div(call.weight.outputs, kThreadOutputs);
+  queue.launch(Kernel("cuda/kernels/int4/join.cuh", "int4_join", {{"kDType", call.dtype}}),
+               {.blocks = ceil_div(threads, kPlainThreads),
+                .threads = kPlainThreads,
+                .overlaps_previous = true},
+               params);
+}
+
+}  // namespace
+
+void convert_int4(Queue& queue, const Conversion& call) {
+  require_support(queue.gpu());
+  queue.launch(
+      Kernel("cuda/kernels/int4/convert.cuh", "int4_convert", {{"kDType", call.dtype}}),
+      {.blocks = i64{call.weight.panels()} * call.weight.panel_blocks(), .threads = kPlainThreads},
+      call);
+}
+
+Plan int4_linear(Queue& queue, const Linear& call) {
+  require_support(queue.gpu());
+  if (static_cast<DType>(call.dtype) == DType::kFloat32 && call.rows > kMostFloat32Rows &&
+      queue.context().settings.gpu_backend == GpuBackend::kAutomatic) {
+    return Plan::kLibrary;
+  }
+  multiply(queue, with_aligned_x(queue, call));
+  return Plan::kKernel;
+}
+
+}  // namespace warploom::cuda
