@@ -57,3 +57,20 @@ def test_generation_over_the_paged_cache_equals_that_of_transformers(device, mon
     )
     printed = capsys.readouterr().out
     assert "the weights are random" in printed and printed.count("tokens a second") == 2
+
+
+def test_quantising_prints_a_row_for_each_precision(tmp_path, monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=128, n_head=2, vocab_size=384)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    monkeypatch.setattr(
+        transformers.AutoTokenizer, "from_pretrained", lambda _: transformers.ByT5Tokenizer()
+    )
+    options = [f"--model={tmp_path}", "--device=cpu"]
+    assert run_example("quantize.py", *options, "--tokens=40", monkeypatch=monkeypatch) == 0
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "% |" in line]
+    perplexities = [float(row[2]) for row in rows]
+    assert perplexities == pytest.approx([perplexities[0]] * 6, rel=0.05)
+    assert len(set(perplexities)) > 3
+    assert run_example("quantize.py", *options, "--text=absent", monkeypatch=monkeypatch) == 1
+    assert "absent" in capsys.readouterr().err

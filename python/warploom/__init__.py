@@ -1,6 +1,17 @@
 """Transformer building blocks in C++, with a thin PyTorch front."""
 
-from warploom import deploy, distributed, memory, models, nn, optim, patterns, profiler, sparse
+from warploom import (
+    deploy,
+    distributed,
+    memory,
+    models,
+    nn,
+    optim,
+    patterns,
+    profiler,
+    quant,
+    sparse,
+)
 from warploom._backends import use_backend
 from warploom._native import library as _library
 from warploom._paged_cache import CacheFullError, PagedCache
@@ -60,6 +71,7 @@ __all__ = [
     "optim",
     "patterns",
     "profiler",
+    "quant",
     "register_transformers",
     "rms_norm",
     "rms_norm_add",

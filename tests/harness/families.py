@@ -74,6 +74,10 @@ def merge(outs, lses):
     return wl.merge_attention(list(outs), list(lses.float()))[0]
 
 
+def int4_linear(x, weight):
+    return wl.quant.QuantizedLinear.from_weight(weight, kind="int4", group_size=64)(x)
+
+
 def append(q, k, v):
     table = spread(6, 7).int().view(2, 3)
     sequences = wl.Sequences(key_lengths=table[:, 0] + 40, block_table=table)
@@ -139,6 +143,12 @@ FAMILIES = {
         backend=HOPPER,
     ),
     "swiglu": layer(wl.swiglu_packed, (ROWS, 520), (2, WIDTH, 520), (520, WIDTH), backend=HOPPER),
+    "int4": layer(int4_linear, (ROWS, 520), (WIDTH, 520), backward=False),
+    "int4_split": layer(int4_linear, (5, 4363), (301, 4363), backward=False),
+    "int4_mma": layer(int4_linear, (13, 4360), (301, 4360), backward=False, backend=MMA),
+    "int4_float32": layer(
+        lambda x, w: int4_linear(x.float(), w), (5, 520), (70, 520), backward=False
+    ),
     "newton_schulz": layer(wl.optim.newton_schulz, (9, 520, WIDTH), backward=False, backend=HOPPER),
     "int8": on_codes(torch.int8, ROWS),
     "fp8": on_codes(torch.float8_e4m3fn, ROWS),
