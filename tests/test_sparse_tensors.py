@@ -178,6 +178,18 @@ def test_a_state_dict_brings_its_own_entries(kind):
         restore(cls, state | {"version": 2})
 
 
+def test_inference_mode_and_changes_in_place():
+    sparse, dense, _ = sample("csr")
+    with torch.inference_mode():
+        assert torch.equal(sparse.to(torch.float64).mT.to_dense(), dense.double().mT)
+    weight = torch.nn.Parameter(sparse)
+    loss = (weight @ torch.ones(20, 2, requires_grad=True)).sum()
+    with torch.no_grad():
+        weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_other_masks(device):
     torch.manual_seed(0)
     a, b, mask = torch.randn(3, 12, 5), torch.randn(3, 5, 20), random_mask("csr")

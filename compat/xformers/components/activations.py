@@ -44,5 +44,12 @@ def activation_name(activation: Activation | str) -> str:
 def build_activation(activation: Activation | str | None) -> nn.Module:
     if not activation:
         return nn.Identity()
-    layers = (SquaredReLU, nn.GELU, nn.LeakyReLU, nn.ReLU, SmeLU, StarReLU)
+    layers: tuple[type[nn.Module], ...] = (
+        SquaredReLU,
+        nn.GELU,
+        nn.LeakyReLU,
+        nn.ReLU,
+        SmeLU,
+        StarReLU,
+    )
     return dict(zip(Activation, layers, strict=True))[Activation(activation_name(activation))]()

@@ -17,7 +17,7 @@ from warploom.models._config import (
     refuse_unknown,
     settings_of,
 )
-from xformers.components._native import require
+from xformers.components._native import Renamed, require
 from xformers.components._registry import Configurable
 from xformers.components.attention.base import ATTENTIONS, Adapted, Attention
 from xformers.components.input_projection import InputProjection, InputProjectionConfig
@@ -140,7 +140,7 @@ def build_multi_head_attention(
     head_size = max(keywords.get("dim_key", width) // heads, 1)
     sizes = {"dim_model": width, "num_heads": heads, "dim_head": head_size}
     attention = ATTENTIONS.build(given, place, dim_features=width // heads or 1, **sizes)
-    if given.get("causal") and isinstance(attention, Adapted) and not hasattr(attention, "causal"):
+    if given.get("causal") and isinstance(attention, Renamed) and not hasattr(attention, "causal"):
         message = f"{place}.causal is ignored: {given['name']} attention sees later tokens"
         warnings.warn(message, stacklevel=2)
     with located(_place):

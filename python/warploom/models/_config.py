@@ -164,7 +164,7 @@ def checked(value: Any, hint: Any, place: str) -> Any:
     if hint is Tensor:
         return _tensor(value, place)
     if isinstance(hint, enum.EnumMeta):
-        members: dict[str, Any] = {str(plain(x)): x for x in hint.__members__.values()}
+        members: dict[str, Any] = {str(plain(x)): x for x in typing.cast(Any, hint)}
         return members[choose(str(plain(value)), members, place)]
     if hint in (str, torch.nn.Module) and not isinstance(value, hint):
         raise wrong(place, value, "text" if hint is str else "a module")

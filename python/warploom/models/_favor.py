@@ -22,7 +22,7 @@ def default_features(head_size: int) -> int:
 
 def log_features(x: Tensor, directions: Tensor, mirrored: bool) -> Tensor:
     """The logarithms of features whose dot product estimates exp(q.k / sqrt(size))."""
-    x = x * int(x.shape[-1]) ** -0.25
+    x = x * math.pow(x.shape[-1], -0.25)
     along = x @ directions.to(x.dtype)
     along = torch.cat([along, -along], -1) if mirrored else along
     return along - (x.square().sum(-1, keepdim=True) + math.log(along.shape[-1])) / 2
@@ -89,8 +89,8 @@ class FeatureAttention(Mechanism):
             if bias is not None:
                 bias = key_bias("favor", bias)
                 log_k = log_k.where(bias, -torch.inf) if bias.dtype == torch.bool else log_k + bias
-            out = linear_attention(log_q, log_k, widened(v), self.causal)
-        out = self.dropout(out.to(v.dtype))
+            mixed = linear_attention(log_q, log_k, widened(v), self.causal)
+        out: Tensor = self.dropout(mixed.to(v.dtype))
         return out
 
 

@@ -116,8 +116,8 @@ class Nystrom(Mechanism):
             values = _without_hidden("nystrom", v, bias).transpose(1, 2)
             skipped = self.skip(values.reshape(-1, self.heads, *values.shape[2:]))[:, :, :keys]
             out = out + skipped.reshape(values.shape).transpose(1, 2)
-        out = self.dropout(out)
-        return out
+        dropped: Tensor = self.dropout(out)
+        return dropped
 
     def summarise(self, x: Tensor) -> Tensor:
         return _landmarks.segment_means(x, self.landmarks)
@@ -170,8 +170,8 @@ class Orthoformer(Mechanism):
                 few = self._select(*folded).to(q.dtype)
             few = few.unflatten(0, (q.shape[0], q.shape[2])).transpose(1, 2)
             out = attention(q, few, attention(few, k, v, bias=bias))
-        out = self.dropout(out)
-        return out
+        dropped: Tensor = self.dropout(out)
+        return dropped
 
     def _select(self, q: Tensor, k: Tensor) -> Tensor:
         if self.selection == "random":

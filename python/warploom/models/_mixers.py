@@ -58,6 +58,8 @@ class Fourier(Mechanism):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None) -> Tensor:
         refuse_bias("fourier", bias)
+        if q.numel() == 0:  # The transform refuses it.
+            return q
         out: Tensor = self.dropout(torch.fft.fft2(widened(q), dim=(1, 3)).real.to(q.dtype))
         return out
 

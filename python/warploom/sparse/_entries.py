@@ -63,7 +63,7 @@ class StoredEntries(Tensor):
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         return self._structure.scatter(self._blocks()).view(self.shape)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         kind = f"{self.dtype}, {self.device}, {self._values[:1].numel()} stored in each matrix"
         return f"{type(self).__name__}({list(self.shape)}, {kind})"
 
@@ -86,10 +86,14 @@ class StoredEntries(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            return cls.FUNCTIONS.get(func, func)(*args, **(kwargs or {}))
+            if func not in cls.FUNCTIONS:
+                return func(*args, **(kwargs or {}))
+            options = dict(kwargs or {})
+            named = [options.pop(name) for name in ("input", "other", "mat2") if name in options]
+            return cls.FUNCTIONS[func](*args, *named, **options)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         sparse = [x for x in tensors if isinstance(x, StoredEntries)]
         first, packet = sparse[0], func.overloadpacket
@@ -105,6 +109,11 @@ class StoredEntries(Tensor):
         is_total = func in _TOTALS or _is_whole_norm(func, *args)
         is_each = torch.Tag.pointwise in func.tags or packet in (*_ELEMENTWISE, _aten.copy_)
         writes_dense = func._schema.is_mutable and args[0] is not first
+        if not (is_total or is_each):
+            # Inference mode leaves composite ops, such as `to`, whole.
+            out = func.decompose(*args, **(kwargs or {}))
+            if out is not NotImplemented:
+                return out
         if not (is_total or is_each) or not is_whole or writes_dense or "out" in (kwargs or {}):
             raise NotImplementedError(f"{cls.__name__} has no {func} for these: use to_dense()")
         if not is_alike:
@@ -113,7 +122,10 @@ class StoredEntries(Tensor):
         out = func(*inner, **keywords)
         if is_total:
             return out
-        return first if func._schema.is_mutable else first._hold(first._structure, out)
+        if not func._schema.is_mutable:
+            return first._hold(first._structure, out)
+        torch.autograd.graph.increment_version(first._values)  # A backward pass may hold them.
+        return first
 
     def _adopt(self: Self, source: "StoredEntries") -> Self:
         """Takes the source's entries too, so that a state dict may bring other ones."""

@@ -52,7 +52,8 @@ def _require_one_dtype(op: str, first: Tensor, second: Tensor) -> None:
 @_serves(torch.matmul, torch.bmm, Tensor.matmul, Tensor.bmm, Tensor.__matmul__)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     if not isinstance(a, StoredEntries):
-        return _matmul(_transpose(b, -2, -1), a.mT).mT
+        transposed: Tensor = _matmul(_transpose(b, -2, -1), a.mT)
+        return transposed.mT
     batch = _batch_of("matmul", a, {f"the dense operand, {list(b.shape)},": b}, [a.shape[-1]])
     values, rows = autocast(a._blocks()).expand(batch, -1, -1, -1), _as_rows(b, batch, a)
     _require_one_dtype("matmul", values, rows)

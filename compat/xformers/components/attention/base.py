@@ -71,5 +71,5 @@ class AdaptedMixer(Renamed):
     requires_input_projection = supports_attention_mask = False
     requires_same_k_q_dimensions = requires_skip_multi_head = requires_squared_context = True
 
-    def forward(self, q: Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def forward(self, q: Tensor, *_: Any, **__: Any) -> Any:
         return super().forward(q)

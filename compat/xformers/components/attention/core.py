@@ -26,7 +26,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`att_mask` is bool or additive, an `AttentionMask` or a `SparseCS`."""
     if not (dropout is None or isinstance(dropout, (nn.Dropout, nn.Identity))):
-        return bmm(dropout(scaled_query_key_softmax(q, k, att_mask)), v)  # It wants the weights.
+        out: Tensor = bmm(dropout(scaled_query_key_softmax(q, k, att_mask)), v)  # By the weights.
+        return out
     rate = rate_of(dropout) if isinstance(dropout, nn.Dropout) else 0.0
     inputs = [to_native(x) for x in (q, k, v)]
     # xFormers' sparse kernels are float32, whatever autocast says.

@@ -8,7 +8,7 @@ from xformers.components._native import require
 from xformers.components.attention.base import ATTENTIONS, AdaptedMixer, Attention
 
 
-class Pooling(AdaptedMixer, _mixers.Pooling, Attention):
+class Pooling(AdaptedMixer, _mixers.Pooling, Attention):  # type: ignore[misc]
     def __init__(
         self, pool_size: Odd = 3, stride: int = 1, padding: int | None = None, *_: Any, **__: Any
     ) -> None:

@@ -7,7 +7,7 @@ from warploom.models._config import Count
 from xformers.components.attention.base import ATTENTIONS, AdaptedMixer, Attention
 
 
-class Visual(AdaptedMixer, _mixers.Visual, Attention):
+class Visual(AdaptedMixer, _mixers.Visual, Attention):  # type: ignore[misc]
     KEYS: ClassVar = {
         "first": "block.0",
         "activation": "block.1",
