@@ -81,12 +81,15 @@ class BlockSparse(Dense):
             raise ValueError(f"layout has shape {list(layout.shape)}, but needs 2 or 3 axes")
         super().__init__(causal=causal, dropout=dropout)
         self.layout, self.block_size = layout, block_size
+        self._pattern_on(layout.device)  # Now, so that a trace of the first call is like any other.
+
+    def _pattern_on(self, device: torch.device) -> Any:
+        return self._table(device, lambda: Pattern.from_layout(self.layout, self.block_size))
 
     def mask_for(self, q: Tensor, k: Tensor) -> Mask:
         for x, blocks in zip((q, k), self.layout.shape[-2:], strict=True):
             require_length("block_sparse attention", x.shape[1], blocks * self.block_size)
-        pattern = self._table(q.device, lambda: Pattern.from_layout(self.layout, self.block_size))
-        return dataclasses.replace(super().mask_for(q, k), pattern=pattern)
+        return dataclasses.replace(super().mask_for(q, k), pattern=self._pattern_on(q.device))
 
 
 @ATTENTIONS.register("random")

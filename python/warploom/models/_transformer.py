@@ -146,7 +146,7 @@ class Transformer(nn.Module):
             target: The decoder's input, if there is also an encoder.
             source_mask, target_mask: bool [batch, tokens], false at padding, which no token sees.
         """
-        has_both = bool(self.encoder) and bool(self.decoder)
+        has_both = len(self.encoder) > 0 and len(self.decoder) > 0
         if has_both != (target is not None) or (target is None and target_mask is not None):
             raise ValueError(
                 "Transformer: takes a target if and only if it has encoder and decoder"

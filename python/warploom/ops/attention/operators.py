@@ -111,6 +111,8 @@ def attend(call: Call, return_lse: bool = False) -> Any:
     for_backward = records_gradient(*call[:5])
     if not (return_lse or for_backward) and is_direct(call):
         return kernels.infer(call)
+    if not torch.compiler.is_compiling() and torch._C._is_tracing():
+        for_backward = call.k_scales is None  # One trace serves with gradients and without.
     out, lse, _ = forward(*call, for_backward)
     return (out, lse) if return_lse else out
 
