@@ -37,8 +37,8 @@ class SmeLU(nn.Module):
         return wl.bias_activation(x / stretch, activation="smelu") * stretch
 
 
-def activation_name(activation: Activation | str) -> str:
-    return str(checked(activation, Activation, "activation").value)
+def activation_name(activation: Activation | str | None) -> str | None:
+    return str(checked(activation, Activation, "activation").value) if activation else None
 
 
 def build_activation(activation: Activation | str | None) -> nn.Module:
