@@ -184,6 +184,26 @@ def test_compiled_code_stays_compiled(first_step, way, make, tmp_path):
     assert total(data, "flops", **where) == 6 * PRODUCT
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_ops_keep_their_own_kernels(tmp_path):
+    model, x = mlp()
+    nested = torch.nested.nested_tensor([x.detach(), x.detach()[:3]])
+
+    def step():
+        torch.nn.functional.silu(x).sum().backward()
+        with torch.inference_mode():
+            model[0](nested)
+
+    ops = {sample["op"] for sample in report(tmp_path, step)["samples"]}
+    assert "aten::silu_backward" in ops
+
+
+def test_a_model_can_be_copied_meanwhile(tmp_path):
+    model, x = mlp()
+    data = report(tmp_path, lambda: pickle.loads(pickle.dumps(model))(x), model)
+    assert total(data, "flops", module="(outside the model)") == 2 * PRODUCT
+
+
 def test_a_parameters_data_is_no_subclass(tmp_path):
     weight = nn.Parameter(torch.ones(4))
     assert total(report(tmp_path, lambda: weight.data.mul_(2)), "bytes") == 32

@@ -55,7 +55,7 @@ class _Counter(Interceptor):
 
     def intercept(self, call: Dispatch) -> Any:
         # PyTorch's attention stays whole, since its parts would count what a causal mask hides.
-        if _work.is_composite(call.op) and "scaled_dot_product" not in _work.name_of(call.op):
+        if _work.is_composite(call) and "scaled_dot_product" not in _work.name_of(call.op):
             with self:
                 return _work.run_in_parts(call)
         result = self._shadows.run(call)

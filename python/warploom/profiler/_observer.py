@@ -69,7 +69,7 @@ class Observer(Interceptor):
             return call.run()
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A subclass, such as DTensor, comes back as its local tensors.
-        if _work.is_composite(func):
+        if _work.is_composite(call):
             with self:
                 return _work.run_in_parts(call)
         return self.intercept(call)

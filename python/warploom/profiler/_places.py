@@ -23,16 +23,20 @@ class _Thread(threading.local):
         self.next_node = torch.autograd._get_sequence_nr()
 
 
-def _as_hook(action: Callable[[Any], None]) -> Callable[..., None]:
-    """A hook that `torch.compile` neither traces nor compiles."""
-    uncompiled = torch.compiler.disable(action)
+class _Hook:
+    """`torch.compile` neither traces nor compiles it, and a copy of it does nothing."""
 
-    def hook(owner: Any, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            uncompiled(owner)
+    def __init__(self, action: Callable[[Any], None] | None = None) -> None:
+        self._action = action and torch.compiler.disable(action)
+        if action:
+            torch._dynamo.eval_frame.skip_code(_Hook.__call__.__code__)
 
-    torch._dynamo.eval_frame.skip_code(hook.__code__)
-    return hook
+    def __call__(self, owner: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self._action:
+            self._action(owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:
@@ -56,16 +60,17 @@ class Places(contextlib.ExitStack):
         for name, module in () if model is None else model.named_modules():
             path = ".".join(part for part in name.split(".") if part != "_orig_mod")
             self._owners |= {id(p): path for p in module.parameters(recurse=False)}
-            if not (name.startswith(compiled) or isinstance(module, torch.jit.ScriptModule)):
+            is_scripted = type(module).__name__ == "RecursiveScriptModule"  # It takes no hooks.
+            if not (name.startswith(compiled) or is_scripted):
                 self._follow(module, path)
                 compiled += (name and f"{name}.",) if _is_compiled(module) else ()
-        self.enter_context(optimizer.register_optimizer_step_pre_hook(_as_hook(self._optimise)))
-        after_step = _as_hook(lambda _: self._optimise(None))
+        self.enter_context(optimizer.register_optimizer_step_pre_hook(_Hook(self._optimise)))
+        after_step = _Hook(lambda _: self._optimise(None))
         self.enter_context(optimizer.register_optimizer_step_post_hook(after_step))
 
     def _follow(self, module: Any, path: str) -> None:
         if (call := module._compiled_call_impl) is None:
-            enter, leave = _as_hook(functools.partial(self._enter, path)), _as_hook(self._leave)
+            enter, leave = _Hook(functools.partial(self._enter, path)), _Hook(self._leave)
             self.enter_context(module.register_forward_pre_hook(enter, prepend=True))
             self.enter_context(module.register_forward_hook(leave, always_call=True))
             return

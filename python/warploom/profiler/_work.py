@@ -4,6 +4,7 @@ FLOPs are those of matrix products, convolutions and attention. Bytes are the le
 must move: each operand and each result once.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ _GATHERS = {"aten::embedding", "aten::index_select", "aten::gather", "aten::inde
 _OVERWRITES = {"aten::copy_", "aten::fill_", "aten::zero_", "aten::normal_", "aten::uniform_"}
 _ALLOCATIONS = ("aten::empty", "aten::new_empty", "aten::resize_")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_EIGHT_BITS = {torch.int8, torch.float8_e4m3fn, torch.float8_e5m2}
+_FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 
 
 class Flops(NamedTuple):
@@ -33,6 +34,10 @@ class Flops(NamedTuple):
 def name_of(op: Any) -> str:
     """Without the overload."""
     return str(op._schema.name if hasattr(op, "_schema") else f"higher_order::{op.name()}")
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested
 
 
 def _named(call: Dispatch) -> Named:
@@ -65,7 +70,7 @@ def _grouped_product(given: Named) -> int:
 def _multi_head(given: Named) -> int:
     """The fused path of `nn.MultiheadAttention` in inference."""
     query = given["query"]
-    return 0 if query.is_nested else int(query.numel() * (8 * query.shape[2] + 4 * query.shape[1]))
+    return int(query.numel() * (8 * query.shape[2] + 4 * query.shape[1]))
 
 
 def _product(a: str, b: str) -> Callable[[Named], int]:
@@ -94,10 +99,12 @@ def _is_pytorch_attention(name: str) -> bool:
 
 def flops(call: Dispatch, result: Any) -> Flops:
     name = name_of(call.op)
+    if not all(map(_is_dense, tensors_in(call.args))):
+        return Flops(0)  # Shapes do not tell.
     if name in _attention.OPS:
         products = _attention.flops_of_products(_attention.OPS[name](*call.args))
         return _attention_flops(*products, name == _attention.BACKWARD)
-    if _is_pytorch_attention(name) and not call.args[0].is_nested:
+    if _is_pytorch_attention(name):
         return _pytorch_attention(_named(call), name.endswith("backward"))
     if name in _FORMULAS:
         return Flops(_FORMULAS[name](_named(call)))
@@ -107,14 +114,22 @@ def flops(call: Dispatch, result: Any) -> Flops:
     return Flops(0)
 
 
-def is_composite(op: Any) -> bool:
-    """Whether it is only a series of other ops. Without autograd, a mode meets it whole."""
+@functools.cache
+def _has_only_parts(op: Any) -> bool:
+    def has_kernel(key: Any) -> bool:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
     return (
-        isinstance(op, torch._ops.OpOverload)
-        and op.namespace == "aten"
+        op.namespace == "aten"
         and torch._C._dispatch_has_kernel(op.name())
-        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+        and has_kernel(_COMPOSITE)
+        and not any(map(has_kernel, ("CPU", "CUDA")))
     )
+
+
+def is_composite(call: Dispatch) -> bool:
+    """Whether it is only a series of other ops. Without autograd, a mode meets it whole."""
+    return _has_only_parts(call.op) and all(map(_is_dense, tensors_in(call.args)))
 
 
 def run_in_parts(call: Dispatch) -> Any:
@@ -123,14 +138,12 @@ def run_in_parts(call: Dispatch) -> Any:
 
 def _size(x: Tensor) -> int:
     """An expanded axis counts once."""
-    if x.layout is not torch.strided or x.is_nested:
-        return 0
     sizes = (min(n, 1) if step == 0 else n for n, step in zip(x.shape, x.stride(), strict=True))
     return math.prod(sizes) * x.element_size()
 
 
 def _total(tensors: list[Tensor]) -> int:
-    plain = (x for x in tensors if x.layout is torch.strided and not x.is_nested)
+    plain = filter(_is_dense, tensors)
     return sum({(storage_id(x), x.storage_offset(), x.shape): _size(x) for x in plain}.values())
 
 
@@ -161,10 +174,13 @@ def arithmetic(call: Dispatch) -> str:
     name = name_of(call.op)
     matrices = [x for x in tensors_in(call.args) if x.ndim >= 2] or tensors_in(call.args)
     dtype = matrices[0].dtype
-    if name not in _attention.OPS and (narrow := {x.dtype for x in matrices} & _EIGHT_BITS):
-        return "int8" if torch.int8 in narrow else "float8"
+    kinds = set() if name in _attention.OPS else {x.dtype for x in matrices}
+    if torch.int8 in kinds:
+        return "int8"
+    if kinds & _FLOAT8 and (matrices[0].is_cuda or dtype in _FLOAT8):  # A CPU widens its weights.
+        return "float8"
     backends: Any = torch.backends
     switch = backends.cudnn.conv if "convolution" in name else backends.cuda.matmul
     if dtype is torch.float32 and matrices[0].is_cuda and switch.fp32_precision == "tf32":
         return "tf32"
-    return "float8" if dtype == torch.float8_e4m3fn else str(dtype).removeprefix("torch.")
+    return str(dtype).removeprefix("torch.")
