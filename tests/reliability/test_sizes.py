@@ -14,7 +14,6 @@ import torch
 
 import warploom as wl
 from harness.compare import assert_within_rule
-from warploom.ops import eight_bit
 
 # Odd, so that an offset that wraps at a power of two lands on a row with other values.
 PERIOD = 7
@@ -88,8 +87,21 @@ def adding(x, source):
     return wl.scaled_index_add(x.flatten(2).clone(), counting(x).long(), source.flatten(2))
 
 
-def on_int8_codes(x, weight):
-    return eight_bit.linear(x.flatten(2), *eight_bit.quantize_rows(weight, torch.int8))
+def quantized(kind):
+    def linear(x, weight):
+        return wl.quant.QuantizedLinear.from_weight(weight.bfloat16(), kind=kind)(x)
+
+    return Call(lambda x, weight: linear(x.flatten(2), weight), weights=(2,), backward=False)
+
+
+def as_the_weight(call):
+    """The same product, with the large tensor in the weight's place."""
+
+    def op(x, few):
+        out = call.op(few[None, :9], x.flatten(2).flatten(0, 1))
+        return out[0].T.unflatten(0, x.shape[:2])
+
+    return dataclasses.replace(call, op=op)
 
 
 def sparse_product(x, weight):
@@ -116,7 +128,8 @@ CALLS = {
     "scaled_index_add": Call(adding, 2),
     "linear": Call(lambda x, w: wl.linear(x.flatten(2), w, activation="gelu"), weights=(2,)),
     "swiglu": Call(lambda x, *weights: wl.swiglu(x.flatten(2), *weights), weights=(2, 2, 2)),
-    "int8": Call(on_int8_codes, weights=(2,), backward=False),
+    **{kind: quantized(kind) for kind in ("int4", "int8")},
+    **{f"{kind}_weight": as_the_weight(quantized(kind)) for kind in ("int4", "int8")},
     "sparse24": Call(sparse_product, weights=(2,), backward=False),
 }
 
