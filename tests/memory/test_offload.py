@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import io
 
 import pytest
@@ -273,6 +274,28 @@ def test_large_layers_under_a_slow_stream():
                     hooks.enter_context(register(lambda *_: torch.cuda._sleep(5_000_000)))
             pair.train(3, loss=lambda model: model(x).square().mean())
     assert pair.model[0].weight.is_pinned()
+
+
+def test_a_model_that_is_dropped_frees_its_memory(device):
+    pair = Pair(device)
+    pair.train(1)
+    memory = StorageWeakRef(pair.model.blocks[0].up.weight.untyped_storage())
+    del pair
+    gc.collect()
+    assert memory.expired()
+
+
+def test_a_transformers_model_trains_and_generates(device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 48, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=50, num_hidden_layers=4, tie_word_embeddings=True, **sizes
+    )
+    model = transformers.LlamaForCausalLM(config)
+    model.gradient_checkpointing_enable()
+    pair = Pair(device, model, "sgd")
+    pair.train(loss=lambda model: model(pair.tokens, labels=pair.tokens).loss)
+    pair.each(lambda model: model.eval().generate(pair.tokens, max_new_tokens=3))
 
 
 def test_misuse_is_named():

@@ -94,7 +94,7 @@ def fused_allgather_and_linear(
         weight: This rank's [outputs, inputs]. A list gives a list, for the same transfer.
         out: Receives a copy of the result.
         num_stripes: The pieces in which a share travels, of which at most 8 are used.
-        timeout_s: How long to wait for another rank.
+        timeout_s: How long to wait for another rank, unless the group's own time-out is shorter.
         scale_scattered_input, scale_weight: For float8 operands, which have no gradient. Each is
             one number, or one for each row, and may differ between ranks.
         out_dtype: By default the input's, or bfloat16 for float8.

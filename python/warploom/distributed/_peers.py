@@ -70,11 +70,14 @@ class Peers:
 
     def __init__(self, op: str, group_name: str, timeout_s: float) -> None:
         self.op, self.timeout = op, datetime.timedelta(seconds=timeout_s)
-        self.group: Any = (
-            dist.distributed_c10d._resolve_process_group(group_name) if group_name else None
-        )  # type: ignore[arg-type]
-        self.rank: int = self.group.rank() if group_name else 0
-        self.size: int = self.group.size() if group_name else 1
+        self.group: Any = None
+        self.rank, self.size = 0, 1
+        if group_name:
+            self.group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+            self.rank, self.size = self.group.rank(), self.group.size()
+            with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # Some have none.
+                backend = self.group._get_backend(self.group._device_types[0])
+                self.timeout = min(self.timeout, backend.options._timeout)
 
     def agree(self, call: str, check: Callable[[], None] = _nothing) -> None:
         """Raises on every rank if `check` refuses any one's arguments, or their `call`s differ."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from warploom.distributed._blocks import Band, Block, blocks, chunks_of
 from warploom.distributed._peers import Peers, Wait, describe
@@ -188,3 +189,21 @@ attend = Operator(
     save=_save,
     gradient=_gradient,
 )
+
+
+def _flops(arguments: tuple[Any, ...], *, over_keys: int, over_values: int) -> int:
+    """This rank's, counted as for `attention`."""
+    ring = Ring(*arguments[: len(Ring._fields)])
+    keys = ring.k.shape[1] * Peers(OP, ring.group, ring.timeout_s).size
+    widths = over_keys * ring.q.shape[3] + over_values * ring.v.shape[3]
+    return 2 * ring.q.shape[:3].numel() * keys * widths
+
+
+@register_flop_formula(torch.ops.warploom.ring_attention, get_raw=True)
+def _forward_flops(*arguments: Any, **_: Any) -> int:
+    return _flops(arguments, over_keys=1, over_values=1)
+
+
+@register_flop_formula(torch.ops.warploom.ring_attention_backward, get_raw=True)
+def _backward_flops(*arguments: Any, **_: Any) -> int:
+    return _flops(arguments, over_keys=3, over_values=2)

@@ -28,9 +28,9 @@ class Offload:
         for index, layer in enumerate(schedule.layers):
             self._wrap(layer.module, index)
         for parameter in schedule.residents:
-            self._watch(parameter, lambda _: schedule.note_gradient(None))
-        for weight in schedule.weights:
-            self._watch(weight.twin, lambda _, weight=weight: schedule.note_gradient(weight))
+            self._watch(parameter, None)
+        for index, weight in enumerate(schedule.weights):
+            self._watch(weight.twin, index)
 
     @contextlib.contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -65,8 +65,14 @@ class Offload:
     def _recover(self) -> Callable[..., None]:
         return lambda *_: self._schedule.recover()
 
-    def _watch(self, tensor: Tensor, hook: Callable[..., None]) -> None:
+    def _watch(self, tensor: Tensor, index: int | None) -> None:
         """Also a frozen parameter, which may be trained later."""
+        reference = weakref.ref(self._schedule)  # The collector sees no cycle through such a hook.
+
+        def hook(_: Tensor) -> None:
+            if (schedule := reference()) is not None:
+                schedule.note_gradient(None if index is None else schedule.weights[index])
+
         if isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex()):
             is_trained = tensor.requires_grad
             handle = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
@@ -111,5 +117,6 @@ def offload(
             raise ValueError("offload: the optimizer has a parameter that is not in model")
     modules = list(dict.fromkeys(default_layers(model) if layers is None else layers))
     copier = Copier(torch.empty(0, device=device).device)  # With its index.
-    placed = place(model, modules, copier)
-    return Offload(model, Schedule(placed, list(model.parameters()), copier, optimizer))
+    with torch.inference_mode(False):  # Weights need version counters.
+        placed = place(model, modules, copier)
+        return Offload(model, Schedule(placed, list(model.parameters()), copier, optimizer))

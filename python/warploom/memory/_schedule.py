@@ -127,10 +127,10 @@ class Schedule:
         ahead = range(index, min(index + _MOST_LAYERS, len(self.layers)))
         # Near the end there is room for those that the backward pass will want first.
         behind = range(ahead.stop - _MOST_LAYERS, index)
-        self._hold([*ahead, *(i for i in behind if i >= 0 and self._is_held(i))])
+        self._hold([*ahead, *(i for i in behind if self._is_held(i))])
 
     def _is_held(self, index: int) -> bool:
-        return self._held.issuperset(self.layers[index].weights)
+        return index >= 0 and self._held.issuperset(self.layers[index].weights)
 
     def _go_backward(self, backward: _BackwardPass, index: int) -> None:
         if backward.layer is not None:
@@ -138,7 +138,8 @@ class Schedule:
         backward.layer = None
         self._update(backward.updater, list(backward.ready))
         backward.ready.clear()
-        self._hold([index, *(i for i in [index - 1] if i >= 0 and self._is_held(i))])
+        # The state goes first: this layer's step comes before the next layer's weights are read.
+        self._hold([index, index - 1] if self._is_held(index - 1) else [index])
         backward.updater.prefetch(self.layers[index].weights)
         self._hold([index, index - 1])
         backward.layer = index

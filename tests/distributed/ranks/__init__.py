@@ -7,6 +7,8 @@ import torch.distributed as dist
 
 from harness.compare import assert_within_rule
 
+UNFINISHED = "It did not finish."
+
 
 @dataclasses.dataclass
 class World:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ranks import World
+from ranks import UNFINISHED, World
 
 PATIENCE = datetime.timedelta(seconds=5)
 
@@ -31,7 +31,7 @@ def main(folder, device, backend, *modules):
     for module in modules:
         for name, check in vars(importlib.import_module(f"ranks.{module}")).copy().items():
             if name.startswith("check_"):
-                note(f"{module}.{name}", "It did not finish.")
+                note(f"{module}.{name}", UNFINISHED)
                 torch.manual_seed(0)
                 try:
                     check(world)

@@ -34,11 +34,14 @@ def check_dtensors(world):
     mesh = init_device_mesh(world.device, (world.size,))
     x = distribute_tensor(world.random(2, 4, 2 * world.size, 8), mesh, [Shard(2)])
 
-    def function(x, weight):
-        q = wl.rms_norm(x, weight)
-        return wl.attention(q, q, q).full_tensor().square()
+    target = torch.randint(8, x.shape[:-1]).to(world.device)
 
-    assert_compiles(lambda w: function(x, w), [world.random(8)], [world.random(*x.shape)])
+    def function(weight):
+        q = wl.rms_norm(x, weight[0])
+        logits = wl.linear(wl.attention(q, q, q), weight, activation="gelu")
+        return wl.cross_entropy(logits, target).full_tensor()
+
+    assert_compiles(function, [world.random(8, 8)], [world.random(())])
 
 
 def check_schemas_and_fakes(world):

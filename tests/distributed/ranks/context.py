@@ -1,10 +1,10 @@
 """Attention over a spread sequence, against plain maths on the whole."""
 
-import functools
 import itertools
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import warploom as wl
 from harness import oracle
@@ -55,8 +55,8 @@ def check_the_ring_with_scores_in_each_dtype(world):
 
 def check_the_ring_with_fewer_queries_than_keys(world):
     inputs = problem(world, torch.bfloat16)
-    inputs.q, inputs.grad_out, inputs.grad_lse = inputs.q[:, :8], inputs.grad_out[:, :8], None
-    inputs.grad_lse = world.random(2, 4, 8)
+    inputs.q, inputs.grad_out = inputs.q[:, :8], inputs.grad_out[:, :8]
+    inputs.grad_lse = inputs.grad_lse[..., :8]
     assert_matches(world, "ring_attention", inputs)
 
 
@@ -101,6 +101,16 @@ def check_gathering_undoes_sharding(world):
     torch.testing.assert_close(world.total(x.grad), world.size * x.detach())
 
 
+def check_the_ranks_flops_add_up(world):
+    (x,), counts = leaves(world.random(1, TOKENS, 2, SIZE, dtype=torch.bfloat16)), []
+    context = ContextParallel(world.group)
+    for attend, q in ((wl.attention, x), (context.ring_attention, context.shard(x))):
+        with FlopCounterMode(display=False) as counter:
+            attend(q, q, q).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == world.size * counts[1] > 0
+
+
 def check_selective_checkpoints(world):
     x = world.random(1, TOKENS, 4, SIZE, dtype=torch.bfloat16)
     context, (x,) = ContextParallel(world.group), leaves(x)
@@ -114,7 +124,5 @@ def check_selective_checkpoints(world):
     for policy in (None, [], plan):
         out = wl.memory.checkpoint(block, x, policy_fn=policy)
         torch.testing.assert_close(torch.autograd.grad(out.sum(), x), expected)
-    rerun = wl.memory.list_operators(
-        functools.partial(wl.memory.checkpoint(block, x).sum().backward)
-    )
+    rerun = wl.memory.list_operators(wl.memory.checkpoint(block, x).sum().backward)
     assert torch.ops.warploom.ring_attention.default not in rerun

@@ -1,6 +1,6 @@
 """Every rank gets an error, and in time. The last check ends a rank."""
 
-import json
+import datetime
 import os
 import sys
 import time
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import warploom as wl
+from ranks import UNFINISHED
 from warploom import distributed as wd
 
 
@@ -63,8 +64,11 @@ def check_a_rank_that_never_comes(world):
         group = dist.new_group()
         if not is_first_use:
             calls(world, 8, group)[0]()
-        if world.rank != 1:
-            assert_gives_up(calls(world, 8, group, timeout_s=0.3)[0], 10)
+            group._get_backend(torch.device("cpu")).options._timeout = datetime.timedelta(
+                seconds=0.3
+            )
+        if world.rank != 1:  # By the call's time-out, and then by the group's.
+            assert_gives_up(calls(world, 8, group, timeout_s=0.3 if is_first_use else 60)[0], 10)
         world.total(torch.zeros(1))
     pipes = wd.init_ipc(device="cpu", timeout_s=1)
     assert_gives_up(pipes[world.rank - 1].recv, 10)
@@ -74,12 +78,7 @@ def check_a_rank_that_dies_in_the_middle_of_a_call(world):
     later = calls(world, 8, timeout_s=20)
     if world.rank == 1:
         report = Path(sys.argv[1], "1.json")
-        report.write_text(
-            json.dumps(
-                json.loads(report.read_text())
-                | {f"faults.{sys._getframe().f_code.co_name}": "passed"}
-            )
-        )
+        report.write_text(report.read_text().replace(UNFINISHED, "passed"))
         wd._peers.Peers.shift = lambda *_: os._exit(
             0
         )  # torchrun would end the others on a failure.

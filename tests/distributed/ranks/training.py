@@ -76,7 +76,9 @@ def unpacked(plain, names):
     """Its parameters under the names that the parallel model has for them."""
     parameters = {}
     for name in names:
-        packed = re.sub(r"^module\.", "", re.sub(r"\.w[12]\.", ".w12.", name))
+        packed = re.sub(
+            r"^module\.|_checkpoint_wrapped_module\.", "", re.sub(r"\.w[12]\.", ".w12.", name)
+        )
         parameter = plain.get_parameter(packed)
         rows = slice(HIDDEN) if ".w1." in name else slice(HIDDEN, None) if ".w2." in name else ...
         parameters[name] = nn.Parameter(parameter.detach()[rows])
@@ -116,6 +118,17 @@ def check_fsdp2(world):
 def check_tensor_parallelism(world):
     mesh = init_device_mesh(world.device, (world.size,))
     assert_trains_alike(world, lambda model: split(model, mesh), lambda tokens: tokens)
+
+
+def check_selective_checkpoints_under_both(world):
+    mesh = init_device_mesh(world.device, (world.size,))
+
+    def checkpointed(model):
+        model.blocks[0] = wl.memory.selective_checkpoint_wrapper(model.blocks[0], 0.5)
+        return model
+
+    assert_trains_alike(world, lambda model: sharded(checkpointed(model), mesh), world.share)
+    assert_trains_alike(world, lambda model: checkpointed(split(model, mesh)), lambda x: x)
 
 
 def check_meshes_of_two_axes(world):

@@ -28,6 +28,11 @@ def _labels(axes: str, ndim: int) -> list[str]:
     return [f"*{more - i}" if named != axes else _WHOLE for i in range(more)] + list(named)
 
 
+def _is_shard(placement: Placement) -> bool:
+    """A strided one too, which need not be a `Shard`."""
+    return not (placement.is_replicate() or placement.is_partial())
+
+
 class Split:
     """Operands are (tensor or None, axes), those that had best not move first.
 
@@ -76,7 +81,7 @@ class Split:
         lying = [
             self._labels[name][x.placements[axis].dim]  # type: ignore[attr-defined]
             for name, x in self._given.items()
-            if isinstance(x, DTensor) and hasattr(x.placements[axis], "dim")
+            if isinstance(x, DTensor) and _is_shard(x.placements[axis])
         ]
         if spreads and lying:
             every = [label for labels in self._labels.values() for label in labels]
