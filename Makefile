@@ -14,7 +14,8 @@ export CCACHE_BASEDIR := $(CURDIR)
 CPP = $(shell find include src tests tools examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 TIDY ?= $(filter %.cpp,$(CPP))
 SANITIZED = $(CURDIR)/build/sanitized
-SANITIZED_TESTS ?= tests/attention tests/rowwise tests/test_merge.py tests/test_rope.py
+SANITIZED_TESTS ?= $(addprefix tests/,attention rowwise quant sparse test_eight_bit.py test_merge.py \
+                     test_pattern.py test_rope.py)
 
 .PHONY: build library demo test test-cpp test-python test-gpu test-large memcheck sanitize \
         wheels test-wheels lint tidy format clean

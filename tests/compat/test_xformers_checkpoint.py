@@ -1,10 +1,16 @@
 """What the drop-in adds to `wl.memory`."""
 
+import functools
+
 import pytest
 import torch
 
 import xformers
-from xformers.checkpoint import _optimize_runtime_with_given_memory, checkpoint
+from xformers.checkpoint import (
+    _optimize_runtime_with_given_memory,
+    checkpoint,
+    selective_checkpoint_context_fn,
+)
 
 
 def test_the_name_is_a_function_and_a_module():
@@ -47,3 +53,20 @@ def test_the_solver_s_constraints():
     assert solve(5, True).tolist() == [1, 0, 0, 0, 1, 0]
     with pytest.raises(ValueError, match="must be kept"):
         solve(1, True)
+
+
+@pytest.mark.parametrize("budget", [0.0, 1.0])
+def test_a_budget_through_each_entry_point(budget):
+    block = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8))
+    x = torch.randn(5, 8, requires_grad=True)
+    expected = torch.autograd.grad(block(x).sum(), x)[0]
+    policy = xformers.get_optimal_checkpoint_policy(block, x, memory_budget=budget)
+    contexts = functools.partial(selective_checkpoint_context_fn, policy)
+    for out in (
+        xformers.selective_checkpoint_wrapper(block, memory_budget=budget)(x),
+        torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts),
+    ):
+        x.grad = None
+        rerun = xformers.list_operators(out.sum().backward)
+        assert (torch.ops.aten.addmm.default in rerun) == (budget == 0)
+        torch.testing.assert_close(x.grad, expected)

@@ -4,7 +4,7 @@
 
 from warploom import get_stack_strides, stack_or_none, unbind
 from warploom.sparse import masked_matmul
-from xformers.ops import differentiable_collectives, fmha
+from xformers.ops import common, differentiable_collectives, fmha
 from xformers.ops.fmha import (
     AttentionBias,
     AttentionOp,
