@@ -79,6 +79,9 @@ def test_the_constants_of_sp24_are_its_options():
             assert torch.equal(torch.autograd.grad(out.sum(), x)[0], expected.float())
 
 
-def test_packing_fp8_inputs_is_refused():
-    with pytest.raises(NotImplementedError, match="fp8"):
-        fmha.common.pack_fp8_tensorwise_per_head(X, torch.ones(1, 2), torch.bfloat16)
+def test_packed_fp8_inputs_stand_for_their_scaled_codes():
+    codes, scales = X.to(torch.float8_e4m3fn), torch.tensor([[0.5, 2.0]])
+    packed = fmha.common.pack_fp8_tensorwise_per_head(codes, scales, torch.bfloat16)
+    plain = (codes.float() * scales.T).bfloat16()
+    found, expected = (ops.memory_efficient_attention_forward(x, x, x) for x in (packed, plain))
+    assert found.dtype is torch.bfloat16 and torch.equal(found, expected)

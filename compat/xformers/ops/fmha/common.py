@@ -1,7 +1,7 @@
 """The bases of the op classes. Whichever is named, warploom's planner picks the kernel."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -123,5 +123,9 @@ class AttentionBwOpBase(AttentionOpBase):
 AttentionOp = tuple[type[AttentionFwOpBase] | None, type[AttentionBwOpBase] | None]
 
 
-def pack_fp8_tensorwise_per_head(x: Tensor, scale: Tensor, original_dtype: torch.dtype) -> NoReturn:
-    raise NotImplementedError("attention takes no fp8 inputs: dequantise them")
+def pack_fp8_tensorwise_per_head(
+    x: Tensor, scale: Tensor | float, original_dtype: torch.dtype
+) -> Tensor:
+    """What the codes x [B, M, H, K] and their scales [B, H] stand for, as attention takes it."""
+    factor = scale[:, None, :, None] if isinstance(scale, Tensor) else scale
+    return (x.float() * factor).to(original_dtype)
