@@ -36,6 +36,7 @@ class QuantizedLinear(nn.Module):
 
     format: Tensor
     codes: Tensor
+    bias: Tensor | None
 
     def __init__(
         self,
@@ -136,7 +137,7 @@ class QuantizedLinear(nn.Module):
             if not any(tensor is own for own in stored):
                 return fn(tensor)
             bits = tensor.view(_INTEGERS[tensor.itemsize]) if tensor.is_floating_point() else tensor
-            bits = bits.view(-1)  # A memory format would reorder four axes.
+            bits = bits.reshape(-1)  # A memory format would reorder four axes.
             moved = fn(bits)
             moved = moved if moved.dtype == bits.dtype else bits.to(moved.device)
             return tensor if moved is bits else moved.view(tensor.dtype).view(tensor.shape)

@@ -9,8 +9,8 @@ extern "C" __global__ void __launch_bounds__(kPlainThreads)
     int4_join(const __grid_constant__ Params params) {
   const u32 row_threads = ceil_div(params.linear.weight.outputs, kThreadOutputs);
   const u32 thread = blockIdx.x * kPlainThreads + threadIdx.x, row = thread / row_threads;
-  let_next_kernel_start();
   wait_for_previous_kernel();
+  let_next_kernel_start();
   if (row >= params.linear.rows) return;
 
   const Outputs outputs(params, thread % row_threads * kThreadOutputs);
