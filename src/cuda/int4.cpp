@@ -12,11 +12,15 @@ namespace {
 
 using namespace int4;
 
-constexpr int kFirstArchitecture = 80;
+constexpr int kFirstArchitecture = 80, kHopper = 90;
 constexpr int kMostFloat32Rows = 16;
 constexpr int kAlignedInputs = 8, kBoxInputs = 64;
 
-void require_support(const Gpu& gpu) {
+void require_support(const Queue& queue) {
+  const Gpu& gpu = queue.gpu();
+  require(
+      queue.context().settings.gpu_backend != GpuBackend::kHopper || gpu.architecture == kHopper,
+      "int4: the hopper back end is forced, but this GPU is sm_", gpu.architecture);
   if (gpu.architecture < kFirstArchitecture) {
     fail<Unsupported>("int4: this GPU is sm_", gpu.architecture, ", and our kernels need sm_",
                       kFirstArchitecture, " or newer");
@@ -129,7 +133,7 @@ void multiply(Queue& queue, const Linear& call) {
 }  // namespace
 
 void convert_int4(Queue& queue, const Conversion& call) {
-  require_support(queue.gpu());
+  require_support(queue);
   queue.launch(
       Kernel("cuda/kernels/int4/convert.cuh", "int4_convert", {{"kDType", call.dtype}}),
       {.blocks = i64{call.weight.panels()} * call.weight.panel_blocks(), .threads = kPlainThreads},
@@ -137,7 +141,7 @@ void convert_int4(Queue& queue, const Conversion& call) {
 }
 
 Plan int4_linear(Queue& queue, const Linear& call) {
-  require_support(queue.gpu());
+  require_support(queue);
   if (static_cast<DType>(call.dtype) == DType::kFloat32 && call.rows > kMostFloat32Rows &&
       queue.context().settings.gpu_backend == GpuBackend::kAutomatic) {
     return Plan::kLibrary;

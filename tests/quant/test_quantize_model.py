@@ -224,6 +224,23 @@ def test_a_state_dict_round_trips_through_safetensors(device, kind):
         assert torch.equal(twin.to(device)(sample(device)), model(sample(device)))
 
 
+@every_kind
+def test_tensors_may_start_at_any_byte_as_they_do_in_a_mapped_file(kind):
+    def shifted(model):
+        def of(x):
+            memory = bytearray(b"_" + bytes(x.view(torch.uint8).flatten().tolist()))
+            return torch.frombuffer(memory, dtype=x.dtype, offset=1).view(x.shape)
+
+        return {name: of(x) for name, x in model.state_dict().items()}
+
+    model, loaded = mlp(), quantized(kind, seed=1)
+    model.load_state_dict(shifted(model), assign=True)
+    quantize_(model, kind)
+    loaded.load_state_dict(shifted(model), assign=True)
+    for twin in (model, loaded):
+        assert torch.equal(twin(sample()), quantized(kind)(sample()))
+
+
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_load_that_does_not_fit_says_why_and_changes_nothing(strict):
     def layer(inputs=136, kind="int4", **options):

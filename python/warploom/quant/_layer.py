@@ -14,7 +14,14 @@ from warploom.quant._schemes import KINDS, Kind, Scheme, scheme_of, settle_group
 _NAME = "QuantizedLinear"
 _VERSION = 1
 _FORMAT_FIELDS = 5  # Version, kind, outputs, inputs, group size.
+_ALIGNMENT = 16
 _INTEGERS = {1: torch.uint8, 4: torch.int32}  # By size.
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A tensor that is mapped from a file may start at any byte, which no kernel takes."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter)
+    return tensor.clone() if is_plain and tensor.data_ptr() % _ALIGNMENT else tensor
 
 
 def _describe(fields: Sequence[int]) -> str:
@@ -89,8 +96,9 @@ class QuantizedLinear(nn.Module):
             is_parameter = isinstance(bias, nn.Parameter)
             layer.bias = bias if is_parameter else nn.Parameter(bias, bias.requires_grad)
         layer.format = torch.tensor(layer._fields(), device=weight.device)
-        for name, stored in zip(layer._stored_names, layer._scheme().quantize(weight), strict=True):
-            setattr(layer, name, stored)
+        stored = layer._scheme().quantize(_aligned(weight.detach()))
+        layer._buffers.update(zip(layer._stored_names, stored, strict=True))
+        layer._align()
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
@@ -124,6 +132,11 @@ class QuantizedLinear(nn.Module):
 
     def _dequantize(self) -> Tensor:
         return self._scheme().dequantize(self._stored(), self.dtype)
+
+    def _align(self) -> None:
+        for tensor in (*self._stored(), self.bias):
+            if tensor is not None and (aligned := _aligned(tensor)) is not tensor:
+                tensor.data = aligned.detach()
 
     def _fields(self) -> list[int]:
         kind = KINDS.index(self.kind) + 1
@@ -166,6 +179,7 @@ class QuantizedLinear(nn.Module):
             arguments[-1].append(f"{prefix.removesuffix('.') or 'The layer'}: {problem}")
         else:
             super()._load_from_state_dict(state_dict, prefix, *arguments)
+            self._align()
 
     def _why_not_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> str | None:
         """A layer takes all of its saved weight or none, and converts nothing."""
