@@ -68,6 +68,17 @@ def test_sparse_activations(device, activation):
         torch.testing.assert_close(run_block(gated(sparsify, activation), device), expected)
 
 
+def test_dense_operands_broadcast():
+    x, row, b = tensors((8, 12), (12,), (12, 5))
+    sparse, dense = sparsify24(x), x * mask_of(x)
+    for other in (row, row > 0, row[0]):
+        assert torch.equal((other * sparse).to_dense(), other * dense)
+        assert torch.equal(sparse + other, dense + other)
+    scaled = [torch.addmm(x[:, :5], a, b, beta=2, alpha=3) for a in (sparse, dense)]
+    torch.testing.assert_close(*scaled)
+    torch.testing.assert_close(sparse @ sparse.mT, dense @ dense.T)
+
+
 def test_checkpointing():
     block = gated(sparse_gradient, functional.gelu)
     recomputed = run_block(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False))
@@ -120,6 +131,15 @@ def test_a_frozen_layer(device, mode):
     with mode():
         for rows in (x, x[0], x[0, 0], x.transpose(0, 1)):
             torch.testing.assert_close(layer(rows), functional.linear(rows, dense, layer.bias))
+
+
+def test_a_frozen_layer_moves_and_loads(device):
+    source, layer = (torch.nn.Linear(16, 8).requires_grad_(False) for _ in range(2))
+    source.weight = torch.nn.Parameter(sparsify24(source.weight), requires_grad=False)
+    layer.load_state_dict(source.state_dict(), assign=True)
+    layer.to(device, torch.bfloat16)
+    assert isinstance(layer.weight, Sparse24Tensor)
+    assert torch.equal(layer.weight.to_dense().cpu(), source.weight.to_dense().bfloat16())
 
 
 def test_autocast(device):
@@ -201,6 +221,8 @@ def test_errors():
         (lambda: sparse * sparse.T, ValueError, "need one mask"),
         (lambda: sparse @ y[:4], RuntimeError, "cannot multiply"),
         (lambda: sparse @ y.half(), RuntimeError, "same data type"),
+        (lambda: sparse.transpose(0, 5), IndexError, r"axes \[0, 5\]"),
+        (lambda: sparse.permute(0, 0), IndexError, "each one once"),
         (lambda: sparse.exp(), NotImplementedError, "call to_dense"),
     ]:
         with pytest.raises(error, match=message):

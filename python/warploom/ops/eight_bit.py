@@ -27,7 +27,7 @@ def _allocate_codes(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def _plain_codes(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     x = x.float()
     largest = functional.pad(x.abs(), (0, 1), value=_LEAST_MAGNITUDE).amax(1)
-    scales = largest * (1 / LARGEST_CODE[dtype]) + (largest - largest)
+    scales = largest * (1 / LARGEST_CODE[dtype]) + largest * 0
     scaled = (x * scales.reciprocal()[:, None]).nan_to_num(0)
     return (scaled.round() if dtype is torch.int8 else scaled).to(dtype).contiguous(), scales
 

@@ -26,7 +26,7 @@ def _run(function: Callable[..., Any], *arguments: Any, written: Sequence[Tensor
         fallback.call_native(function, *arguments, *written)
         return
     fallback.warn_once("sparse24", reason)
-    on_host = [x.cpu() if isinstance(x, Tensor) else x for x in (*arguments, *written)]
+    on_host: list[Any] = [x.cpu() if isinstance(x, Tensor) else x for x in (*arguments, *written)]
     fallback.call_native(function, *on_host)
     for result, filled in zip(written, on_host[len(arguments) :], strict=True):
         if result is not None:

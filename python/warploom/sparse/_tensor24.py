@@ -31,11 +31,13 @@ class Sparse24Tensor(Tensor):
     _flipped: bool
 
     @staticmethod
-    def __new__(cls: Any, shape: Sequence[int], parts: Parts, flipped: bool = False) -> Any:
+    def __new__(
+        cls: Any, shape: Sequence[int], parts: Parts, flipped: bool = False
+    ) -> "Sparse24Tensor":
         # Autograd lays a gradient out by these strides.
         strides = (1, shape[0]) if flipped else (shape[1], 1)
         like = {"dtype": parts.values.dtype, "device": parts.values.device}
-        self = Tensor._make_wrapper_subclass(cls, shape, strides, **like)  # type: ignore[arg-type]
+        self: Sparse24Tensor = Tensor._make_wrapper_subclass(cls, shape, strides, **like)  # type: ignore[arg-type]
         self.__dict__.update(zip(_ATTRIBUTES, parts, strict=True), _flipped=flipped)
         return self
 
@@ -71,11 +73,8 @@ class Sparse24Tensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        handler = _HANDLERS.get(op)
-        # In inference mode, ops such as `linear` arrive whole.
-        result = (
-            handler(op, *args, **kwargs or {}) if handler else op.decompose(*args, **kwargs or {})
-        )
+        handler = _HANDLERS.get(op, _decompose)
+        result = handler(op, *args, **kwargs or {})
         if result is NotImplemented:
             raise NotImplementedError(
                 f"Sparse24Tensor does not support {op}: call to_dense() first"
@@ -148,6 +147,11 @@ def densified(x: Tensor) -> Tensor:
     return dense.T if x._flipped else dense
 
 
+def _decompose(op: Any, *arguments: Any, **options: Any) -> Any:
+    """In inference mode, ops such as `linear` arrive whole."""
+    return op.decompose(*arguments, **options)
+
+
 def _same(op: Any, x: Sparse24Tensor, *_: Any, **__: Any) -> Any:
     return _with(x)
 
@@ -159,12 +163,21 @@ def _view(op: Any, x: Sparse24Tensor, shape: Sequence[int], **_: Any) -> Any:
     return op(densified(x), shape) if op is aten.expand.default and x._flipped else NotImplemented
 
 
+def _axes(op: Any, given: Sequence[int]) -> list[int]:
+    if len(given) != 2 or not all(-2 <= axis < 2 for axis in given):
+        raise IndexError(f"{op}: got axes {list(given)}, but needs two of a matrix")
+    return [axis % 2 for axis in given]
+
+
 def _transpose(op: Any, x: Sparse24Tensor, first: int = 0, second: int = 1) -> Any:
-    return _with(x) if first % 2 == second % 2 else _transposed(x)
+    return _transposed(x) if sum(_axes(op, (first, second))) == 1 else _with(x)
 
 
 def _permute(op: Any, x: Sparse24Tensor, order: Sequence[int]) -> Any:
-    return _transposed(x) if order[0] % 2 == 1 else _with(x)
+    first, second = _axes(op, order)
+    if first == second:
+        raise IndexError(f"{op}: got axes {list(order)}, but needs each one once")
+    return _transposed(x) if first == 1 else _with(x)
 
 
 def _copy(op: Any, x: Sparse24Tensor, **options: Any) -> Any:
@@ -188,7 +201,9 @@ def _pointwise(op: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(x, Tensor) or x.ndim == 0:
             return x, x
         if not isinstance(x, Sparse24Tensor):
-            x = mask.pack(x.expand(pattern.shape))
+            x = mask.pack(
+                (x if x.is_floating_point() else x.to(pattern.dtype)).expand(pattern.shape)
+            )
         elif x.shape != pattern.shape or not mask.is_that_of(x):
             raise ValueError(f"{op}: its 2:4 tensors need one mask: make them by sparsify24_like")
         return parts_of(x).values, parts_of(x).values_t
@@ -249,7 +264,7 @@ def _each(handler: Callable[..., Any], *overloads: Any) -> dict[Any, Callable[..
     return dict.fromkeys(overloads, handler)
 
 
-_HANDLERS = {
+_HANDLERS: dict[Any, Callable[..., Any]] = {
     **_each(_same, aten.detach.default, aten.alias.default),
     **_each(_view, aten.view.default, aten._unsafe_view.default, aten.expand.default),
     **_each(_transpose, aten.t.default, aten.transpose.int),

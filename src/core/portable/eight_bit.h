@@ -14,7 +14,7 @@ struct RowScale {
   /// `largest` is NaN if any element is. Then, or if it is infinite, `inverse` is zero.
   WARPLOOM_INLINE RowScale(float largest, bool is_float8) {
     constexpr float kLeast = 0x1p-117F;  // Keeps both numbers normal.
-    const float none_or_nan = largest - largest;
+    const float none_or_nan = largest * 0;
     scale = greater(largest, kLeast) * (is_float8 ? 1.0F / 448 : 1.0F / 127) + none_or_nan;
     inverse = none_or_nan == 0 ? 1 / scale : 0;
   }

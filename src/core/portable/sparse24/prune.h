@@ -63,8 +63,8 @@ class Pruner {
 
     u32 begun = limited_to_one_, full = 0, mask = 0;
     WARPLOOM_UNROLLED
-    for (int i = 0; i < kTile; ++i) {
-      const auto key = static_cast<u32>(keys[i]);
+    for (const Key whole_key : keys) {
+      const auto key = static_cast<u32>(whole_key);
       const bool has_room = (key & full) == 0;
       const u32 lines = has_room ? key & limited_ : 0;
       full |= begun & lines;
