@@ -65,6 +65,25 @@ def tokenize(paths: Sequence[Path], vocabulary: int) -> Tensor:
     return torch.tensor([token for word in words for token in codes.get(word, word)]).long()
 
 
+class RotateInPlace(torch.autograd.Function):
+    """Turns q and k of [1, tokens, 3 * width] where they lie, and attention's gradient back."""
+
+    @staticmethod
+    def turn(qkv: Tensor, positions: Tensor | None) -> Tensor:
+        qk = qkv[..., : 2 * qkv.shape[2] // 3].unflatten(2, (-1, HEAD_SIZE))
+        wl.apply_rope(qk, ROPE, positions=positions, out=qk)
+        return qkv
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor) -> Tensor:
+        ctx.mark_dirty(qkv)
+        return RotateInPlace.turn(qkv, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return RotateInPlace.turn(grad, torch.arange(0, -grad.shape[1], -1, device=grad.device))
+
+
 class Fused:
     """warploom's ops. They need no compiler."""
 
@@ -78,15 +97,16 @@ class Fused:
         return wl.Sequences.packed(offsets)
 
     def attend(self, x: Tensor, weight: Tensor, layout: Any) -> Tensor:
-        q, k, v = wl.unbind(F.linear(x, weight).unflatten(2, (3, -1, HEAD_SIZE)), 2)
-        q, k = wl.apply_rope(q, ROPE), wl.apply_rope(k, ROPE)
+        qkv = RotateInPlace.apply(F.linear(x, weight)).unflatten(2, (3, -1, HEAD_SIZE))
+        q, k, v = wl.unbind(qkv, 2)  # Their gradients come as one tensor too, with no copy.
         out: Tensor = wl.attention(q, k, v, mask=self.mask, sequences=layout)
         return out.flatten(2)
 
     def add_norm(self, x: Tensor, stream: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
         if stream is None:
             return wl.rms_norm(x, weight), x
-        return wl.rms_norm(x, weight, residual=stream)
+        x, total = wl.rms_norm(x, weight, residual=stream)
+        return x, total
 
     def mlp(self, x: Tensor, w12: Tensor, w3: Tensor) -> Tensor:
         return wl.swiglu_packed(x, w12.unflatten(0, (2, -1)), w3)

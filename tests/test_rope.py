@@ -313,3 +313,18 @@ def test_values_may_not_overwrite_the_keys_of_a_latent_cache(quantize, path):
     with on(path), pytest.raises(ValueError, match="v_cache is a view of k_cache"):
         wl.append_to_cache(x, x, -x[..., :4], cache.k[0], cache.v[0], sequences=sequences)
     assert not (cache.k[0] if quantize is None else cache.k[0].dequantize()).any()
+
+
+def test_out_may_be_the_input_and_negative_positions_turn_back(device):
+    packed = torch.randn(2, 9, 8, 16, device=device)
+    before, rope = packed.clone(), wl.Rope()
+    x = packed[:, :, :5]
+    assert wl.apply_rope(x, rope, out=x) is x
+    assert torch.equal(x, wl.apply_rope(before[:, :, :5], rope))
+    assert torch.equal(packed[:, :, 5:], before[:, :, 5:])
+    wl.apply_rope(x, rope, positions=-torch.arange(9, device=device), out=x)
+    torch.testing.assert_close(packed, before)
+    with pytest.raises(ValueError, match="out"):
+        wl.apply_rope(x, rope, out=packed)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        wl.apply_rope(before.requires_grad_(), rope, out=packed)

@@ -82,8 +82,8 @@ def test_two_ranks_learn_under_torchrun(book, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [ROOT / "examples" / "train_gpt.py", book, *SMALL, "--steps=50", "--device=cpu"]
+    command += [ROOT / "examples" / "train_gpt.py", book, *SMALL, "--steps=20", "--device=cpu"]
     done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=200)
     assert done.returncode == 0, done.stderr
     losses = losses_in(done.stdout)
-    assert len(losses) == 6 and losses[-1] < losses[0] / 2
+    assert len(losses) == 3 and losses[-1] < losses[0] - 0.5

@@ -107,5 +107,10 @@ class Muon(torch.optim.Muon):
             direction.copy_(self._direction(parameter, group))
         rate = float(group["lr"])
         adjusted = rate * _rate_factor(group["adjust_lr_fn"], *batch[0].shape)
-        for shard, update in zip(shards, _orthogonalise(stacked, batch[0], group), strict=True):
-            shard.mul_(1 - rate * group["weight_decay"]).add_(update, alpha=-adjusted)
+        orthogonal = list(_orthogonalise(stacked, batch[0], group))
+        # PyTorch adds tensors of two dtypes at half the speed of a cast and an addition.
+        updates = [torch.empty_like(shard) for shard in shards]
+        torch._foreach_copy_(updates, orthogonal)
+        if group["weight_decay"]:
+            torch._foreach_mul_(shards, 1 - rate * group["weight_decay"])
+        torch._foreach_add_(shards, updates, alpha=-adjusted)

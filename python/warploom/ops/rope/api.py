@@ -28,16 +28,23 @@ def _lower_positions(op: str, positions: Tensor | None, x: Tensor) -> Tensor | N
 
 
 @shardable
-def apply_rope(x: Tensor, rope: Rope, *, positions: Tensor | None = None) -> Tensor:
+def apply_rope(
+    x: Tensor, rope: Rope, *, positions: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     """Rotates queries or keys. It is differentiable, and saves no activation.
 
     Args:
         x: [batch, tokens, heads, head size], with any strides.
         positions: int32 or int64, [tokens] or [batch, tokens]. By default 0, 1, 2, ...
+        out: Where the result goes. It may be x. There is then no gradient.
     """
     require_tensor("apply_rope", "x", x)
     positions = _lower_positions("apply_rope", positions, x)
-    out: Tensor = operators.rotate(x, positions, *fields_of(rope), False)
+    if out is None:
+        rotated: Tensor = operators.rotate(x, positions, *fields_of(rope), False)
+        return rotated
+    require_tensor("apply_rope", "out", out)
+    operators.rotate_into(x, out, positions, *fields_of(rope), False)
     return out
 
 

@@ -31,9 +31,13 @@ def _empty_out(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x)
 
 
+def _rotate_into(x: Tensor, out: Tensor, positions: Tensor | None, *rope: Any) -> None:
+    _run(x, out, *_NO_CACHE, positions, None, *rope)
+
+
 def _rotate(x: Tensor, positions: Tensor | None, *rope: Any) -> Tensor:
     out = _empty_out(x)
-    _run(x, out, *_NO_CACHE, positions, None, *rope)
+    _rotate_into(x, out, positions, *rope)
     return out
 
 
@@ -53,6 +57,11 @@ rotate: Operator = Operator(
     fake=_empty_out,
     save=_save,
     gradient=_gradient,
+)
+
+rotate_into = InPlaceOperator(
+    f"apply_rope_into(Tensor x, Tensor(a!) out, Tensor? positions, {_ROPE}) -> ()",
+    kernel=_rotate_into,
 )
 
 append = InPlaceOperator(

@@ -43,7 +43,11 @@ def scaled_dot_product_attention(
     return split.run(op, {"dropout_p": dropout_p, "is_causal": is_causal, **options}, "*__")
 
 
-def apply_rope(op: Op, x: Tensor, rope: Any, *, positions: Tensor | None = None) -> Any:
+def apply_rope(
+    op: Op, x: Tensor, rope: Any, *, positions: Tensor | None = None, out: Tensor | None = None
+) -> Any:
+    if out is not None:
+        raise ValueError("apply_rope: out cannot be used with a DTensor")
     axes = "b_h_" if positions is None else "bth_"
     return Split(x=(x, axes), positions=(positions, "bt")).run(op, {"rope": rope}, axes)
 
