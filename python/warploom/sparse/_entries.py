@@ -21,7 +21,7 @@ _aten = torch.ops.aten
 _ELEMENTWISE = {
     *(_aten.alias, _aten.clone, _aten.detach, _aten._to_copy, _aten.fill_, _aten.zero_),
     *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
-    *(_aten.addcdiv_, _aten.addcmul_, _aten.lerp_),
+    *(_aten.copy_, _aten.addcdiv_, _aten.addcmul_, _aten.lerp_),
 }
 # Zeros do not change these.
 _TOTALS = {_aten.sum.default, _aten.any.default, _aten.count_nonzero.default}
@@ -63,7 +63,7 @@ class StoredEntries(Tensor):
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         return self._structure.scatter(self._blocks()).view(self.shape)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         kind = f"{self.dtype}, {self.device}, {self._values[:1].numel()} stored in each matrix"
         return f"{type(self).__name__}({list(self.shape)}, {kind})"
 
@@ -94,36 +94,29 @@ class StoredEntries(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        sparse = [x for x in tensors if isinstance(x, StoredEntries)]
-        first, packet = sparse[0], func.overloadpacket
-        is_whole = all(isinstance(x, StoredEntries) or x.ndim == 0 for x in tensors)
-        is_alike = all(x._structure.equals(first._structure) for x in sparse)
-        if packet is _aten.copy_ and len(sparse) == 2 and not is_alike:
-            return first._adopt(sparse[1])
-        if packet is _aten.equal and len(sparse) == 2:
-            return is_alike and torch.equal(first._values, sparse[1]._values)
+        kwargs, packet = kwargs or {}, func.overloadpacket
+        first, *others = (x for x in tree_leaves((args, kwargs)) if isinstance(x, StoredEntries))
+        is_alike = all(x._structure.equals(first._structure) for x in others)
+        if packet is _aten.copy_ and not is_alike:
+            return first._adopt(others[0])
+        if packet is _aten.equal and others:
+            return is_alike and torch.equal(first._values, others[0]._values)
         if packet is _aten.new_empty_strided:  # How autograd allocates a first gradient.
             return first._hold(first._structure, torch.empty_like(first._values))
 
         is_total = func in _TOTALS or _is_whole_norm(func, *args)
-        is_each = torch.Tag.pointwise in func.tags or packet in (*_ELEMENTWISE, _aten.copy_)
-        writes_dense = func._schema.is_mutable and args[0] is not first
-        if not (is_total or is_each):
+        if not (is_total or _is_elementwise(func, args, kwargs)):
             # Inference mode leaves composite ops, such as `to`, whole.
-            out = func.decompose(*args, **(kwargs or {}))
-            if out is not NotImplemented:
-                return out
-        if not (is_total or is_each) or not is_whole or writes_dense or "out" in (kwargs or {}):
-            raise NotImplementedError(f"{cls.__name__} has no {func} for these: use to_dense()")
+            out = func.decompose(*args, **kwargs)
+            if out is NotImplemented:
+                raise NotImplementedError(f"{cls.__name__} has no {func} for these: use to_dense()")
+            return out
         if not is_alike:
             raise NotImplementedError(f"{cls.__name__}: {func} needs the same entries in each")
-        inner, keywords = tree_map_only(StoredEntries, lambda x: x._values, (args, kwargs or {}))
+        inner, keywords = tree_map_only(StoredEntries, lambda x: x._values, (args, kwargs))
         out = func(*inner, **keywords)
-        if is_total:
-            return out
         if not func._schema.is_mutable:
-            return first._hold(first._structure, out)
+            return out if is_total else first._hold(first._structure, out)
         torch.autograd.graph.increment_version(first._values)  # A backward pass may hold them.
         return first
 
@@ -134,6 +127,16 @@ class StoredEntries(Tensor):
         self._values = source._values.to(self.device, self.dtype, copy=True)
         self._structure = source._structure.to(self.device)
         return self
+
+
+def _is_elementwise(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the op treats all entries alike, and reads and writes no dense tensor."""
+    dense = [
+        x for x in tree_leaves(args) if isinstance(x, Tensor) and not isinstance(x, StoredEntries)
+    ]
+    writes_dense = func._schema.is_mutable and not isinstance(args[0], StoredEntries)
+    is_each = torch.Tag.pointwise in func.tags or func.overloadpacket in _ELEMENTWISE
+    return is_each and not (any(x.ndim for x in dense) or writes_dense or "out" in kwargs)
 
 
 def _is_whole_norm(
