@@ -29,7 +29,8 @@ def native(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def drop_in(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return xops.memory_efficient_attention(q, k, v, xops.LowerTriangularMask())
+    out: Tensor = xops.memory_efficient_attention(q, k, v, xops.LowerTriangularMask())
+    return out
 
 
 def both_passes(attend: Attention, inputs: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Sizes that overflow a grid's second axis or a 32-bit offset, and those past the limits.
 
 A large batch repeats a few rows, so float64 maths on those says what every row must be. The cases
-past 2^31 elements take up to 60 GB, and run only under `make test-large`.
+past 2^31 elements take up to 48 GB, and run only under `make test-large`.
 """
 
 import dataclasses
