@@ -25,12 +25,12 @@ def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def native(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return wl.attention(q, k, v, mask=wl.Mask.causal())
+    out: Tensor = wl.attention(q, k, v, mask=wl.Mask.causal())
+    return out
 
 
 def drop_in(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    out: Tensor = xops.memory_efficient_attention(q, k, v, xops.LowerTriangularMask())
-    return out
+    return xops.memory_efficient_attention(q, k, v, xops.LowerTriangularMask())
 
 
 def both_passes(attend: Attention, inputs: Tensor) -> Tensor:
