@@ -81,7 +81,7 @@ def seconds(case: Case, arguments: argparse.Namespace) -> float:
         for _ in range(arguments.steps):
             torch.autograd.grad(case.forward(*inputs), inputs, grad)
         durations.append((now() - start) / arguments.steps)
-    return statistics.median(durations[1:])
+    return float(statistics.median(durations[1:]))
 
 
 def time_cases(arguments: argparse.Namespace, ranks: int) -> list[tuple[Case, float]]:

@@ -42,9 +42,7 @@ def _run(x: Tensor, kind: str, ranks: int, op: str, group: str, timeout_s: float
             )
 
     if kind == "split":
-        return x.unflatten(0, (ranks, len(x) // ranks))[peers.rank].clone(
-            memory_format=torch.contiguous_format
-        )
+        return x.tensor_split(ranks)[peers.rank].clone(memory_format=torch.contiguous_format)
     peers.agree(f"{kind} of {describe(x=x)}", check)
     out = _allocate(x, kind, ranks)
     if kind == "all_reduce":

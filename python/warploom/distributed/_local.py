@@ -89,13 +89,16 @@ def _multiply_scaled(call: Call, operands: list[Tensor], index: int, out: Tensor
     if not _has_fp8_product(x, weight, out, is_by_row):
         out.copy_((x.float() @ weight.float().T) * x_scales * weight_scales)
         return
-    scales = (
-        (x_scales, weight_scales.expand(1, len(weight)))
-        if is_by_row
-        else (x_scales[0], weight_scales[0])
+    if is_by_row:
+        weight_scales = weight_scales.expand(1, len(weight))
+    else:
+        x_scales, weight_scales = x_scales[0], weight_scales[0]
+    # cuBLAS wants them aligned.
+    left, right = (
+        s.clone(memory_format=torch.contiguous_format) for s in (x_scales, weight_scales)
     )
-    aligned = [scale.clone(memory_format=torch.contiguous_format) for scale in scales]
-    torch._scaled_mm(x.contiguous(), weight.contiguous().T, *aligned, out_dtype=out.dtype, out=out)
+    x, weight = x.contiguous(), weight.contiguous()
+    torch._scaled_mm(x, weight.T, left, right, out_dtype=out.dtype, out=out)
 
 
 def multiply(call: Call, operands: list[Tensor], outs: list[Tensor]) -> None:

@@ -22,7 +22,7 @@ GATHER, SCATTER = "fused_allgather_and_linear", "fused_linear_and_reducescatter"
 def _by_rank(tensor: Tensor, ranks: int) -> Tensor:
     """[ranks, rows of each, width]"""
     rows = as_rows(tensor)
-    return rows.unflatten(0, (ranks, len(rows) // ranks))
+    return torch.unflatten(rows, 0, (ranks, len(rows) // ranks))
 
 
 def _gather(peers: Peers, shares: list[Tensor], consume: Work, stripes: int) -> list[Tensor]:

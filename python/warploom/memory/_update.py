@@ -80,8 +80,7 @@ class Updater:
         self._updated.update(weights)
 
     def _host_state(self, parameter: Tensor) -> dict[Any, Any]:
-        has_state = self._optimizer is not None and self.steps(parameter)
-        return self._optimizer.state.get(parameter, {}) if has_state else {}  # type: ignore[union-attr]
+        return {} if self._optimizer is None else self._optimizer.state.get(parameter, {})
 
     def _upload(self, weight: Weight) -> tuple[list[Any], Transfer]:
         held = {**self._host_state(weight.host), _GRADIENT: weight.host.grad}
@@ -90,7 +89,8 @@ class Updater:
 
     def _arrive(self, weight: Weight) -> dict[Any, Any]:
         """Completes the twin's gradient, and returns its state on the device."""
-        keys, transfer = self._arriving.pop(weight, None) or self._upload(weight)
+        is_on_its_way = weight in self._arriving
+        keys, transfer = self._arriving.pop(weight) if is_on_its_way else self._upload(weight)
         state = self._host_state(weight.host) | dict(zip(keys, transfer.wait(), strict=True))
         earlier, latest = state.pop(_GRADIENT, None), weight.twin.grad
         if earlier is not None:

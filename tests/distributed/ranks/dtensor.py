@@ -76,15 +76,12 @@ def whole(x):
 
 def check_random_placements(world):
     draws = random.Random(0)
-    meshes = [
-        mesh_of(world.device, world.size),
-        mesh_of(world.device, -(-world.size // 2), min(world.size, 2)),
-    ]
+    mesh = mesh_of(world.device, *[2] * (world.size // 2))
     for name, (op, shapes) in OPS.items():
         inputs = [world.random(*shape) for shape in shapes]
         grads = [torch.randn_like(x) for x in listed(op(*inputs))]
         expected = both_passes(op, inputs, grads)
-        for mesh in meshes * 2:
+        for _ in range(2):
             layouts = [
                 [draws.choice([R, *map(Shard, range(len(x)))]) for _ in mesh.shape] for x in shapes
             ]

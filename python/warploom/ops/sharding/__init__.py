@@ -38,7 +38,7 @@ def shardable(function: Callable[P, T]) -> Callable[P, T]:
         return function(*args, **kwargs)
 
     # torch.compile counts recompilations by code object, which the ops must therefore not share.
-    dispatch.__code__ = dispatch.__code__.replace(co_name=name)
+    dispatch.__code__ = dispatch.__code__.replace(co_name=name)  # type: ignore[attr-defined]
     return dispatch
 
 
