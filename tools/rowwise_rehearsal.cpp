@@ -59,7 +59,9 @@ void rehearse_rowwise(const Words& call, DType dtype, cuda::Queue& queue) {
     problem.variant.activation = static_cast<Activation>(call.number("activation", 0));
     problem.variant.dropout = call.has("dropout");
     for (const Slot slot : pass.slots) {
-      problem.operands[slot] = {.step = call.has("strided") ? 2 : 1,
+      const bool is_vector = slot == kWeight || slot == kBias || slot >= kWeightGrad;
+      problem.operands[slot] = {.strides = {is_vector ? 0 : problem.width},
+                                .step = call.has("strided") ? 2 : 1,
                                 .dtype = static_cast<int>(dtype)};
     }
     if (pass.variant.op >= RowOp::kSelectRows) {

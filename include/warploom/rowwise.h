@@ -69,14 +69,22 @@ struct CrossEntropy {
   TensorView statistics{};
 };
 
+struct CrossEntropyGradients {
+  TensorView losses{};  ///< Read, and like the losses. If it is absent, it is taken as 1.
+  TensorView logits{};
+  TensorView bias{};  ///< Optional, [classes]: that of a bias which was added to the logits.
+};
+
 /// `losses` is contiguous float32 [...].
 WARPLOOM_API void cross_entropy_forward(const CrossEntropy& call, const TensorView& losses,
                                         const Context& context = {});
-/// `losses_gradient` is like `losses`. If it is absent, it is taken as 1.
 WARPLOOM_API void cross_entropy_backward(const CrossEntropy& call,
-                                         const TensorView& losses_gradient,
-                                         const TensorView& logits_gradient,
+                                         const CrossEntropyGradients& gradients,
                                          const Context& context = {});
+/// Both passes. Unless the bias's gradient is wanted, it reads the logits only once.
+WARPLOOM_API void cross_entropy_with_gradients(const CrossEntropy& call, const TensorView& losses,
+                                               const CrossEntropyGradients& gradients,
+                                               const Context& context = {});
 
 /// out = dropout(activation(x + bias)). The mask is a function of the seed, row and column.
 struct BiasActivation {
@@ -106,7 +114,8 @@ struct Gate {
 struct GateGradients {
   TensorView out{};  ///< Read.
   TensorView x{}, y{};
-  TensorView recomputed{};  ///< Optional: gets the forward pass's result again.
+  TensorView recomputed{};        ///< Optional: gets the forward pass's result again.
+  TensorView x_bias{}, y_bias{};  ///< Each optional, [width]: those of biases added to x and y.
 };
 
 WARPLOOM_API void gate_forward(const Gate& call, const TensorView& out,

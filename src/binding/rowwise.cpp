@@ -84,8 +84,17 @@ WARPLOOM_BIND(cross_entropy_forward) {
 WARPLOOM_BIND(cross_entropy_backward) {
   const Reader read{arguments, "cross_entropy"};
   const CrossEntropy call = read.cross_entropy();
-  const TensorView losses = read("losses"), logits = read("logits");
-  cross_entropy_backward(call, losses, logits, arguments.context(call.logits.device));
+  const CrossEntropyGradients gradients{read("losses"), read("logits"), read("bias")};
+  cross_entropy_backward(call, gradients, arguments.context(call.logits.device));
+  return {};
+}
+
+WARPLOOM_BIND(cross_entropy_with_gradients) {
+  const Reader read{arguments, "cross_entropy"};
+  const CrossEntropy call = read.cross_entropy();
+  const TensorView losses = read("losses");
+  const CrossEntropyGradients gradients{read("losses"), read("logits"), read("bias")};
+  cross_entropy_with_gradients(call, losses, gradients, arguments.context(call.logits.device));
   return {};
 }
 
@@ -116,7 +125,8 @@ WARPLOOM_BIND(gate_forward) {
 WARPLOOM_BIND(gate_backward) {
   const Reader read{arguments, "gate"};
   const Gate call = read.gate();
-  const GateGradients gradients{read("out"), read("x"), read("y"), read("recomputed")};
+  const GateGradients gradients{read("out"),        read("x"),      read("y"),
+                                read("recomputed"), read("x_bias"), read("y_bias")};
   gate_backward(call, gradients, arguments.context(call.x.device));
   return {};
 }

@@ -39,6 +39,10 @@ Kernel rowwise_kernel(const RowProblem& problem, const RowPlan& plan) {
                       {"kAdjacent", plan.adjacent},
                       {"kLanes", plan.lanes},
                       {"kPieces", plan.pieces},
+                      {"kFringe", ceil_div(plan.fringe, plan.team)},
+                      {"kShifted", plan.shifted},
+                      {"kStages", plan.stages},
+                      {"kSurePieces", plan.sure_pieces},
                       {"kTeam", plan.team},
                       {"kCluster", plan.cluster},
                       {"kStreams", plan.streams},
@@ -58,10 +62,10 @@ void chain_entries(Queue& queue, RowIndex& index) {
                index);
 }
 
-void sum_columns(Queue& queue, const RowParams& rows) {
+void sum_columns(Queue& queue, const RowParams& rows, int partial_rows) {
   constexpr int kRowsEach = 16, kLeastDepth = 2;
   ColumnSumParams params{
-      .partial_sums = {}, .totals = {}, .rows = rows.row_step, .width = rows.problem.width};
+      .partial_sums = {}, .totals = {}, .rows = partial_rows, .width = rows.problem.width};
   i64 count = 0;
   for (int sum = 0; sum < kRowSums; ++sum) {
     if (rows.partial_sums[sum] == nullptr) continue;
@@ -77,25 +81,28 @@ void sum_columns(Queue& queue, const RowParams& rows) {
                params);
 }
 
+/// To sum over rows, only as many teams run as fit at once. Gives those of one strip.
+int looping_teams(const RowPlan& plan, int rows, int strips, const Gpu& gpu) {
+  constexpr int kLeastRowsEach = 4;
+  const int resident = gpu.multiprocessors * plan.resident_blocks * plan.threads / plan.team;
+  const int teams = std::min(std::max(resident / strips, 1), ceil_div(rows, kLeastRowsEach));
+  if (plan.fringe == 0) return teams;
+  // All rows of a team must begin at the same place within a piece.
+  return std::min(std::max(teams / plan.lanes, 1) * plan.lanes, rows);
+}
+
 }  // namespace
 
 void run_rows(Queue& queue, const RowProblem& problem) {
   const RowPlan plan = plan_rows(problem, queue);
-  const int strips = plan.streams ? 1 : ceil_div(problem.width, plan.segment());
+  const int strips = plan.streams ? 1 : plan.segments;
   RowParams params{
       .problem = problem, .strips = Divisor(strips), .row_step = problem.rows, .partial_sums = {}};
-
-  // To sum over rows, only as many teams run as fit at once, and each has a row of partial sums.
-  if (problem.operands[kWeightGrad].present() || problem.operands[kBiasGrad].present()) {
-    constexpr int kLeastRowsEach = 4;
-    const int resident =
-        queue.gpu().multiprocessors * plan.resident_blocks * plan.threads / plan.team;
-    params.row_step =
-        std::min(std::max(resident / strips, 1), ceil_div(problem.rows, kLeastRowsEach));
-    for (int sum = 0; sum < kRowSums; ++sum) {
-      if (!problem.operands[kWeightGrad + sum].present()) continue;
-      params.partial_sums[sum] = queue.allocate<float>(i64{params.row_step} * problem.width);
-    }
+  if (problem.sums_rows()) params.row_step = looping_teams(plan, problem.rows, strips, queue.gpu());
+  const int partial_rows = ceil_div(params.row_step, ceil_div(plan.threads, plan.team));
+  for (int sum = 0; sum < kRowSums; ++sum) {
+    if (!problem.operands[kWeightGrad + sum].present()) continue;
+    params.partial_sums[sum] = queue.allocate<float>(i64{partial_rows} * problem.width);
   }
   const i64 teams = i64{params.row_step} * strips;
   if (teams > std::numeric_limits<int>::max() - plan.threads) {
@@ -106,9 +113,10 @@ void run_rows(Queue& queue, const RowProblem& problem) {
   queue.launch(rowwise_kernel(problem, plan),
                {.blocks = ceil_div(teams * plan.team, plan.threads),
                 .threads = plan.threads,
-                .overlaps_previous = adds_rows},
+                .shared_bytes = plan.shared_bytes,
+                .overlaps_previous = adds_rows || problem.variant.dropout},
                params);
-  sum_columns(queue, params);
+  sum_columns(queue, params, partial_rows);
 }
 
 }  // namespace warploom::cuda

@@ -50,6 +50,21 @@ RowLowering lower(const CrossEntropy& call, RowOp op) {
   return rows;
 }
 
+RowLowering lower(const CrossEntropy& call, const TensorView& losses) {
+  RowLowering rows = lower(call, RowOp::kCrossEntropy);
+  rows.problem().loss.losses = rows.per_row<float>("losses", losses, DType::kFloat32);
+  return rows;
+}
+
+RowLowering& with_gradients(RowLowering& rows, const CrossEntropyGradients& gradients) {
+  if (gradients.losses) {
+    rows.problem().loss.gradients =
+        rows.per_row<const float>("the gradient of losses", gradients.losses, DType::kFloat32);
+  }
+  return rows.with(kOutX, "the gradient of logits", gradients.logits)
+      .optionally(kBiasGrad, "the gradient of bias", gradients.bias);
+}
+
 RowLowering lower(const BiasActivation& call, RowOp op, const char* name,
                   const TensorView& leader) {
   RowLowering rows("bias_activation", {.op = op, .activation = call.activation}, name, leader);
@@ -116,19 +131,24 @@ void softmax_backward(const Softmax& call, const TensorView& out, const TensorVi
 
 void cross_entropy_forward(const CrossEntropy& call, const TensorView& losses,
                            const Context& context) {
-  RowLowering rows = lower(call, RowOp::kCrossEntropy);
-  rows.problem().loss.losses = rows.per_row<float>("losses", losses, DType::kFloat32);
-  rows.run(context);
+  lower(call, losses).run(context);
 }
 
-void cross_entropy_backward(const CrossEntropy& call, const TensorView& losses_gradient,
-                            const TensorView& logits_gradient, const Context& context) {
+void cross_entropy_backward(const CrossEntropy& call, const CrossEntropyGradients& gradients,
+                            const Context& context) {
   RowLowering rows = lower(call, RowOp::kCrossEntropyGradient);
-  if (losses_gradient) {
-    rows.problem().loss.gradients =
-        rows.per_row<const float>("the gradient of losses", losses_gradient, DType::kFloat32);
-  }
-  rows.with(kOutX, "the gradient of logits", logits_gradient).run(context);
+  with_gradients(rows, gradients).run(context);
+}
+
+void cross_entropy_with_gradients(const CrossEntropy& call, const TensorView& losses,
+                                  const CrossEntropyGradients& gradients, const Context& context) {
+  RowLowering forward = lower(call, losses);
+  if (!gradients.bias) return with_gradients(forward, gradients).run(context);
+  // No team could hold sums over rows as long as a vocabulary, so a kernel of strips takes them.
+  RowLowering backward = lower(call, RowOp::kCrossEntropyGradient);
+  with_gradients(backward, gradients);
+  forward.run(context);
+  backward.run(context);
 }
 
 void bias_activation_forward(const BiasActivation& call, const TensorView& out,
@@ -155,6 +175,8 @@ void gate_backward(const Gate& call, const GateGradients& gradients, const Conte
       .with(kOutX, "the gradient of x", gradients.x)
       .with(kOutY, "the gradient of y", gradients.y)
       .optionally(kOut, "recomputed", gradients.recomputed)
+      .optionally(kWeightGrad, "the gradient of x's bias", gradients.x_bias)
+      .optionally(kBiasGrad, "the gradient of y's bias", gradients.y_bias)
       .run(context);
 }
 

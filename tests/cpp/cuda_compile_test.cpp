@@ -80,6 +80,7 @@ constexpr std::array kOtherCalls = {
     "sm=89 rowwise=log_softmax causal strided columns=7",
     "sm=120 rowwise=cross_entropy columns=50257",
     "sm=80 rowwise=gate activation=8",
+    "sm=86 rowwise=rms_norm columns=1001",
     "sm=80 rowwise=index_add deterministic columns=7",
     // This one trades a spill for a second resident block.
     "sm=90 d=128 queries=1 keys=4096 heads=32 kv_heads=8 pass=forward paged cache=int4",

@@ -41,7 +41,7 @@ TEST(Rowwise, EveryGpuPlanCoversItsRowAndFits) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   const Context context;
   for (int round = 0; round < 20000; ++round) {
-    const int architecture = round % 2 == 0 ? 90 : 80;
+    const int architecture = round % 2 == 0 ? 90 : 86;
     cuda::Rehearsal rehearsal;
     const cuda::Queue queue(tools::imaginary_gpu(architecture), context, rehearsal);
     RowProblem problem{.variant = {static_cast<RowOp>(random() % kRowOps)},
@@ -51,12 +51,15 @@ TEST(Rowwise, EveryGpuPlanCoversItsRowAndFits) {
       problem.operands[slot] = {.step = 1, .dtype = static_cast<int>(random() % 3)};
     }
     const cuda::RowPlan plan = cuda::plan_rows(problem, queue);
-    ASSERT_EQ(problem.width % plan.lanes, 0);
-    ASSERT_LE(plan.threads * plan.resident_blocks, 1536);
+    ASSERT_TRUE(problem.width % plan.lanes == 0 || plan.fringe > 0) << problem.width;
+    ASSERT_LE(plan.sure_pieces, plan.pieces);
+    ASSERT_LE(plan.shared_bytes, queue.gpu().shared_bytes);
+    ASSERT_LE(plan.threads * plan.resident_blocks, architecture == 90 ? 2048 : 1536);
     ASSERT_LE(plan.cluster, architecture == 90 ? 8 : 1);
     ASSERT_EQ(plan.threads * plan.cluster % plan.team, 0);
     if (!needs_whole_row(problem.variant.op)) continue;
-    ASSERT_TRUE(plan.streams || plan.segment() >= problem.width) << problem.width;
+    ASSERT_TRUE(plan.streams || plan.pieces * plan.team >= problem.width / plan.lanes)
+        << problem.width;
     ASSERT_TRUE(plan.team <= 32 || plan.team == plan.threads * plan.cluster) << problem.width;
   }
 }

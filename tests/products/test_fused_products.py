@@ -185,14 +185,20 @@ def test_strides_that_tma_cannot_take(device, spoil):
     check_linear([spoil(x) for x in inputs[:3]], "gelu", by_kernel=False)
 
 
-def test_tiny_odd_widths(device, request):
-    if device == "cuda":
-        reason = (
-            "one element of a 7-element bias gradient is off by 4.2e-3, where 3.7e-3 is allowed"
-        )
-        request.applymarker(pytest.mark.xfail(raises=AssertionError, reason=reason))
+def test_tiny_odd_widths(device):
     inputs = swiglu_inputs((5,), 3, 7, 1, device=device, dtype=BF16)
     check(our_swiglu, plain_swiglu, inputs, by_kernel=False)
+
+
+def test_bias_gradients_are_summed_before_they_are_rounded(device):
+    """The rows' gradients are 17² and -(17² - 1) times a power of two, and round alike."""
+    x, w1, w2, w3, b1, b2 = (
+        torch.tensor(values, device=device, dtype=BF16)
+        for values in ([[17], [16], [0]], [[0]], [[1]], [[1]], [0], [0])
+    )
+    out = wl.swiglu(x, w1, w2, w3, b1=b1.requires_grad_(), b2=b2)
+    (gradient,) = torch.autograd.grad(out, b1, out.new_tensor([[17], [-18], [0]]))
+    assert gradient.item() == 0.5
 
 
 def test_odd_widths_and_large_grids_go_to_the_library(device):

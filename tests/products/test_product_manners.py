@@ -54,7 +54,7 @@ def test_opcheck():
         (OPS.linear, (x, w1, b1, GELU, True)),
         (OPS.linear, (x, w1, None, RELU, False)),
         (OPS.linear_activation_backward, (grad.T, grad.T, GELU, True)),
-        (OPS.swiglu_hidden_backward, (grad, w3.detach(), pair, True)),
+        (OPS.swiglu_hidden_backward, (grad, w3.detach(), pair, True, True)),
         (OPS.tiled_matmul, ([x], [w1.T.detach().requires_grad_(), w1.T.detach()], 1)),
         (OPS.newton_schulz, (batch, [1.5, -0.5, 0.0])),
     ]:

@@ -97,6 +97,14 @@ def test_index_ops_of_width_seven(backend, name, dtype):
     check(backend, MAKERS[name]((5, 2, 7), dtype))
 
 
+@on_cpu
+def test_vectors_mapped_from_odd_bytes_of_a_file(backend):
+    x, weight = torch.randn(3, 37), torch.randn(37)
+    mapped = torch.frombuffer(bytearray(1 + weight.nbytes), dtype=F32, offset=1).copy_(weight)
+    out = backend.run(wl.layer_norm, x, mapped, mapped)
+    assert torch.equal(out, backend.run(wl.layer_norm, x, weight, weight))
+
+
 def test_many_rows(device):
     x = torch.randn(65540, 96, device=device, dtype=BF16)
     weight = torch.ones(96, device=device, dtype=BF16, requires_grad=True)
@@ -201,9 +209,10 @@ def test_the_mask_depends_on_neither_back_end_nor_strides(backend):
     seed, x = torch.tensor([12345]), torch.ones(5, 1024)
     op = torch.ops.warploom.bias_activation
     expected = op(x, None, 3, 0.25, seed)
-    for given in (x.to(backend.device), x.T.contiguous().T.to(backend.device)):
+    x = x.to(backend.device)
+    for given in (x, x.T.contiguous().T, x[:, :1021]):
         out = backend.run(op, given, None, 3, 0.25, seed.to(backend.device))
-        assert torch.equal(out.cpu(), expected)
+        assert torch.equal(out.cpu(), expected[:, : given.shape[1]])
 
 
 def test_dropout_of_everything():

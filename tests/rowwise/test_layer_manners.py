@@ -167,7 +167,9 @@ def test_the_functions_for_other_ops_and_their_fallback(activation):
         results += pointwise.bias_activation_backward(grad, x, bias, activation, of_bias=True)
         results = [result.clone() for result in results]
         results.append(pointwise.gate_forward(x, y, activation))
-        return [*results, *pointwise.gate_backward(grad, x, y, activation, x, y, out=grad), grad]
+        into = pointwise.GateGradients(x, y, grad, *torch.empty(2, 16))
+        pointwise.gate_backward(grad, x, y, activation, into)
+        return [*results, *into, grad]
 
     native = run()
     assert torch.equal(native[-1], native[3])

@@ -1,11 +1,13 @@
 """Each row-wise layer and its gradients, against float64 maths."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
 from harness import layers
 from harness.devices import cpu_threads
@@ -13,12 +15,15 @@ from harness.layers import BF16, F16, F32, MAKERS, check
 from harness.strides import STRIDES, restrided
 
 # Between them they take every path of the GPU kernel: teams within a warp, of a block and of a
-# cluster; held and streamed rows; pieces and single elements. The mma back end has no clusters.
+# cluster; rows in registers, in shared memory and streamed; aligned pieces, pieces with a fringe,
+# and single elements. The mma back end has no clusters.
 CASES = {
     "rms": partial(layers.norm, (3, 37, 96), BF16),
     "rms_residual": partial(layers.norm, (9, 5120), BF16, residual=F32, vectors=F32),
     "layer_norm_odd": partial(layers.norm, (21, 333), F16, centred=True, residual=True),
     "layer_norm_long": partial(layers.norm, (9, 40000), F32, centred=True),
+    "layer_norm_staged": partial(layers.norm, (19, 16376), BF16, centred=True, vectors=F32),
+    "softmax_odd": partial(layers.softmax, (2, 9, 197), BF16, mask=(197,), mask_dtype=torch.bool),
     "softmax_causal": partial(layers.softmax, (2, 70, 72), F16, causal=True, mask=(70, 72)),
     "softmax_256k": partial(layers.softmax, (2, 1 << 18), BF16),
     "log_softmax_flags": partial(
@@ -30,6 +35,8 @@ CASES = {
     "linear_cross_entropy": partial(
         layers.linear_cross_entropy, (3, 50, 32), F16, bias=True, chunk_size=16
     ),
+    "linear_cross_entropy_odd": partial(layers.linear_cross_entropy, (11, 8), BF16, classes=50257),
+    "index_add_odd": partial(layers.index_add, (37, 131), BF16),
     "index_add": partial(layers.index_add, (11, 3, 256), F16),
     "index_select": partial(layers.index_select, (11, 7), BF16),
 }
@@ -81,6 +88,17 @@ def test_random_shapes_and_strides(backend, name, leading, width, dtype, strides
 def test_sums_over_the_rows_of_several_threads(backend, name):
     with cpu_threads(3):
         check(backend, MAKERS[name]((101, 1100), F32))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_rows_that_begin_anywhere_in_a_piece(backend, dtype):
+    """The inputs lie inside rows of NaN, out of step with the outputs."""
+
+    def inset(x):
+        return functional.pad(x, (3, 9), value=math.nan)[..., 3:-9]
+
+    for width in (97, 100, 104):
+        check(backend, layers.norm((21, width), dtype, centred=True, residual=True), inset)
 
 
 def test_transposed_rows(backend):

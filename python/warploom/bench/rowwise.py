@@ -101,6 +101,9 @@ OPS = {
         (2, 3),
         tolerance=0.6,  # Each contender draws its own mask, and two differ by 0.45.
     ),
+    "gelu": _Op(
+        (_rows,), functional.gelu, functools.partial(wl.bias_activation, activation="gelu"), (2, 3)
+    ),
     "gate": _Op((_rows, _rows), lambda x, y: functional.silu(x) * y, wl.gate, (3, 5)),
     "scaled_index_add": _Op(
         (_more_rows, _half_of_more_rows, _rows, _vector),

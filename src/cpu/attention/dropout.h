@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/attention/unit.h"
+#include "cpu/simd/random.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
@@ -29,35 +30,15 @@ class DropoutMask {
  private:
   /// One draw serves a query and a key, and those that lie kReach further on.
   static constexpr int kReach = 8, kSide = 2 * kReach;
-  /// A draw's state takes the low half of a 64-bit lane, where products are widest.
-  static constexpr int kDraws = kLanes / 2;
-  using States = u64 __attribute__((vector_size(8 * kDraws)));
   using Draws = u32 __attribute__((vector_size(4 * kDraws)));
-
-  static WARPLOOM_INLINE States multiply_low_halves(States a, u32 b) {
-#if WARPLOOM_VECTOR_BYTES == 64
-    return as<States>(_mm512_mul_epu32(as<__m512i>(a), _mm512_set1_epi64(b)));
-#elif WARPLOOM_VECTOR_BYTES == 32
-    return as<States>(_mm256_mul_epu32(as<__m256i>(a), _mm256_set1_epi64x(b)));
-#else
-    return (a & 0xffffffff) * b;
-#endif
-  }
 
   /// Gives each row a word: its 16 bits for `key`, and above them those for key + kReach.
   static WARPLOOM_INLINE void draw(float* words, DropoutStream stream, const Panel& panel,
                                    u32 key) {
-    States lanes{};
-    for (int lane = 0; lane < kDraws; ++lane) lanes[lane] = lane;
     for (int square = 0; square < panel.rows; square += kSide) {
       for (int row = square; row < square + kReach; row += kDraws) {
-        States near = (lanes + (panel.queries.begin + row)) ^ stream.salt(), far = States{} + key;
-        WARPLOOM_UNROLL
-        for (u32 round = 0; round < DropoutStream::kRounds; ++round) {
-          const States product = multiply_low_halves(near, DropoutStream::kMultiplier);
-          near = product >> 32 ^ far ^ (stream.key() + round * DropoutStream::kKeyStep);
-          far = product;
-        }
+        const auto [near, far] =
+            draw_lanes(stream, counting_from(panel.queries.begin + row), States{} + key);
         store(words + row, to<Draws>(near));
         store(words + row + kReach, to<Draws>(far));
       }

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <initializer_list>
+
 #include "cpu/rowwise/kernels.h"
 #include "cpu/rowwise/stretch.h"
+#include "cpu/simd/random.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
@@ -16,89 +19,134 @@ inline bool is_plain(const RowOperand& operand, DType dtype, int columns) {
 class RowCursor {
  public:
   /// Unless `dtype` is float32, all rows must be plain.
-  RowCursor(const RowProblem& problem, const RowBlock& block, const RowScratch& scratch,
-            DType dtype)
+  [[gnu::noinline]] RowCursor(const RowProblem& problem, const RowBlock& block,
+                              const RowScratch& scratch, DType dtype)
       : problem_(problem), block_(block), scratch_(scratch), count_(block.columns.size()) {
-    for (int slot = 0; slot < kWeightGrad; ++slot) {
+    for (int slot = 0; slot < kRowSlots; ++slot) {
       const RowOperand& operand = problem.operands[slot];
-      staged_[slot] = operand.present() && !is_plain(operand, dtype, count_);
-      starts_[slot] = reinterpret_cast<std::byte*>(scratch.slots[slot]);
+      if (!operand.present() || slot == kWeight || slot == kBias) continue;
+      if (!is_plain(operand, dtype, count_)) staged_ |= 1 << slot;
+      const int size = size_of(static_cast<DType>(operand.dtype));
+      origins_[slot] =
+          static_cast<std::byte*>(operand.data) + block.columns.begin * operand.step * size;
+      for (int axis = 0; axis < problem.axes; ++axis)
+        strides_[axis][slot] = operand.strides[axis] * size;
+      const i64 rows_ahead = ceil_div(kRowLeadBytes, i64{count_} * size);
+      leads_[slot] = needs_whole_row(problem.variant.op)
+                         ? rows_ahead * strides_[problem.axes - 1][slot]
+                         : kStripLeadBytes;
     }
+    const RowOperand &x = problem.operands[kX], &out = problem.operands[kOut];
+    copies_ = !has(kY) && !has(kWeight) && problem.scale == 1 && x.dtype == out.dtype &&
+              x.step == 1 && out.step == 1;
   }
 
-  [[gnu::noinline]] void move_to(int number) {
+  void move_to(int number) {
     number_ = number;
-    coordinates_ = problem_.locate(number, problem_.axes);
-    for (int& outer : outers_) outer = coordinates_.along[0];
+    outer_ = problem_.axes == 1 ? number : move_inner_axes(number);
+    for (int& outer : outers_) outer = outer_;
     if (!problem_.variant.dropout) return;
-    const DropoutStream stream(*problem_.seed, 0, 0);
     const int first = block_.columns.begin / kColumnsPerDraw;
-    const int count = round_up(count_, kLanes) / kColumnsPerDraw;
-    for (int i = 0; i < count; ++i) scratch_.draws[i] = stream.draw(number, first + i);
+    const Interval draws{first, first + ceil_div(count_, kColumnsPerDraw)};
+    draw_row(DropoutStream(*problem_.seed, 0, 0), number, draws, scratch_.draws);
   }
+  void redirect(Slot slot, int outer) { outers_[slot] = outer; }
 
   const RowProblem& problem() const { return problem_; }
   const RowVariant& variant() const { return problem_.variant; }
   int dtype(int slot) const { return problem_.operands[slot].dtype; }
   bool has(int slot) const { return problem_.operands[slot].present(); }
   int number() const { return number_; }
-  int outer() const { return coordinates_.along[0]; }
+  int outer() const { return outer_; }
   static bool leads() { return true; }
-  void redirect(Slot slot, int outer) { outers_[slot] = outer; }
 
-  [[gnu::noinline]] void load(int /*end*/ = 0) {
-    for (int slot = 0; slot < kRowInputs; ++slot) fetch(slot);
-    if (!needs_whole_row(variant().op)) return;
-    look_ahead(kOut, kOutX, variant().op == RowOp::kCrossEntropy ? 1 : 0);
+  void load(int /*end*/ = 0) const {
+    if (staged_ != 0) stage_inputs();
+  }
+
+  // The C library knows how to write whole lines without reading them first.
+
+  [[gnu::noinline]] void clear() const {
+    const Stretch out = stretch(kOut);
+    if (out.operand.step == 1) {
+      std::memset(out.start, 0, out.bytes());
+    } else {
+      std::memset(scratch_.slots[kOut], 0, round_up(count_, kLanes) * sizeof(float));
+      out.write(scratch_.slots[kOut]);
+    }
+  }
+  bool try_copy() const {
+    if (copies_) std::memmove(row_of(kOut), row_of(kX), stretch(kX).bytes());
+    return copies_;
   }
 
  protected:
-  [[gnu::noinline]] void aim_outputs() {
-    for (int slot = kOut; slot < kWeightGrad; ++slot) {
-      if (has(slot) && !staged_[slot]) starts_[slot] = stretch(slot).start;
+  static constexpr int kRowSlots = kWeightGrad;
+
+  /// Where the op finds or puts a slot's vectors.
+  std::byte* start_of(int slot) const {
+    return is_staged(slot) ? reinterpret_cast<std::byte*>(scratch_.slots[slot]) : row_of(slot);
+  }
+  /// What to prefetch while passing over the first of these slots that is present.
+  const std::byte* ahead_of(std::initializer_list<Slot> slots) const {
+    for (const Slot slot : slots) {
+      if (has(slot)) return row_of(slot) + leads_[slot];
     }
-    if (needs_whole_row(variant().op)) look_ahead(has(kGrad) ? kGrad : kY, kX, 1);
+    return reinterpret_cast<const std::byte*>(scratch_.kept);
   }
 
-  [[gnu::noinline]] void flush_outputs() const {
-    for (int slot = kOut; slot < kWeightGrad; ++slot) {
-      if (staged_[slot]) stretch(slot).write(scratch_.slots[slot]);
-    }
+  void flush() const {
+    if (staged_ != 0) flush_outputs();
   }
 
   const RowProblem& problem_;
   const RowBlock& block_;
   const RowScratch& scratch_;
   const int count_;
-  std::byte* starts_[kWeightGrad];
-  /// Rows to prefetch, since an op of several passes would leave memory idle in most of them: this
-  /// row's outputs while it reads, and the next one's inputs while it writes.
-  const std::byte* ahead_[2] = {};
 
  private:
-  Stretch stretch(int slot, int rows_on = 0) const {
-    const RowOperand& operand = problem_.operands[slot];
-    const i64 first = operand.offset(problem_.axes, coordinates_, outers_[slot]) +
-                      rows_on * operand.strides[problem_.axes - 1] +
-                      block_.columns.begin * operand.step;
-    return {operand, first, count_};
+  /// How far prefetches run ahead: by whole rows for an op of several passes, else within the row.
+  static constexpr i64 kRowLeadBytes = 8192, kStripLeadBytes = 1024;
+
+  /// Found anew at each use. A table would be written and read at different widths, and then each
+  /// row would wait for all the stores of the row before it.
+  std::byte* row_of(int slot) const {
+    return origins_[slot] + outers_[slot] * strides_[0][slot] + inner_offsets_[slot];
+  }
+  /// Returns the outermost coordinate.
+  [[gnu::noinline]] int move_inner_axes(int number) {
+    for (i64& offset : inner_offsets_) offset = 0;
+    for (int axis = problem_.axes - 1; axis > 0; --axis) {
+      const Division split = problem_.sizes[axis].divide(number);
+      for (int slot = 0; slot < kRowSlots; ++slot)
+        inner_offsets_[slot] += split.remainder * strides_[axis][slot];
+      number = split.quotient;
+    }
+    return number;
   }
 
-  void fetch(int slot) {
-    if (staged_[slot]) return stretch(slot).read(scratch_.slots[slot]);
-    if (has(slot)) starts_[slot] = stretch(slot).start;
+  bool is_staged(int slot) const { return (staged_ >> slot & 1) != 0; }
+  Stretch stretch(int slot) const { return {problem_.operands[slot], row_of(slot), count_}; }
+
+  [[gnu::noinline]] void stage_inputs() const {
+    for (int slot = 0; slot < kRowInputs; ++slot) {
+      if (is_staged(slot)) stretch(slot).read(scratch_.slots[slot]);
+    }
+  }
+  [[gnu::noinline]] void flush_outputs() const {
+    for (int slot = kOut; slot < kRowSlots; ++slot) {
+      if (is_staged(slot)) stretch(slot).write(scratch_.slots[slot]);
+    }
   }
 
-  void look_ahead(Slot first, Slot second, int rows_on) {
-    if (!has(first)) first = has(second) ? second : kX;
-    ahead_[0] = stretch(first, rows_on).start;
-    ahead_[1] = has(second) ? stretch(second, rows_on).start : ahead_[0];
-  }
-
-  bool staged_[kWeightGrad];
-  int number_ = 0;
-  RowCoordinates coordinates_{};
-  int outers_[kSlots] = {};
+  u32 staged_ = 0;  ///< A bit for each slot.
+  bool copies_;
+  std::byte* origins_[kRowSlots] = {};
+  i64 strides_[kMaxRowAxes][kRowSlots] = {};  ///< In bytes.
+  i64 leads_[kRowSlots] = {};                 ///< In bytes.
+  int number_ = 0, outer_ = 0;
+  i64 inner_offsets_[kRowSlots] = {};
+  int outers_[kRowSlots] = {};
 };
 
 }  // namespace warploom::cpu::WARPLOOM_ISA

@@ -17,13 +17,25 @@ struct Task {
   DType dtype;
 };
 
-template <RowOp kOp, class Element>
+template <RowOp kOp, class Element, Activation kActivation>
 [[gnu::flatten, gnu::noinline]] void run_rows(const Task& task, Interval rows) {
-  HostRow<kOp, Element> row(task.problem, task.block, task.scratch, task.dtype);
+  HostRow<kOp, Element, kActivation> row(task.problem, task.block, task.scratch, task.dtype);
   for (int number = rows.begin; number < rows.end; ++number) {
     row.move_to(number);
     run_row_op<kOp>(row);
   }
+}
+
+template <RowOp kOp, class Element,
+          int kNumber = activates(kOp) ? static_cast<int>(Activation::kSilu) : 0>
+void with_activation(const Task& task, Interval rows) {
+  constexpr auto kActivation = static_cast<Activation>(kNumber);
+  if constexpr (kNumber > 0) {
+    if (task.problem.variant.activation != kActivation) {
+      return with_activation<kOp, Element, kNumber - 1>(task, rows);
+    }
+  }
+  run_rows<kOp, Element, kActivation>(task, rows);
 }
 
 /// Plain rows of bfloat16 have code of their own, where a vector converts in a few instructions.
@@ -36,9 +48,9 @@ void dispatch(const Task& task, Interval rows) {
     if (task.problem.variant.op != kOp) return dispatch<kNumber - 1>(task, rows);
   }
   if constexpr (kHasBFloat16Code) {
-    if (task.dtype == DType::kBFloat16) return run_rows<kOp, BFloat16>(task, rows);
+    if (task.dtype == DType::kBFloat16) return with_activation<kOp, BFloat16>(task, rows);
   }
-  run_rows<kOp, Float32>(task, rows);
+  with_activation<kOp, Float32>(task, rows);
 }
 
 DType dtype_for(const RowProblem& problem, int columns) {
@@ -59,7 +71,7 @@ void run(const RowProblem& problem, const RowBlock& block, const RowScratch& scr
   for (int slot = kWeight; slot < kOut; ++slot) {
     const RowOperand& operand = problem.operands[slot];
     if (!operand.present()) continue;
-    Stretch(operand, block.columns.begin * operand.step, columns).read(scratch.slots[slot]);
+    Stretch::of_vector(operand, block.columns).read(scratch.slots[slot]);
   }
   if (block.sums[0] == nullptr && block.sums[1] == nullptr) return dispatch(task, block.rows);
 
@@ -80,7 +92,7 @@ void run(const RowProblem& problem, const RowBlock& block, const RowScratch& scr
 }
 
 void write_sums(const RowProblem& problem, Slot slot, const float* sums) {
-  Stretch(problem.operands[slot], 0, problem.width).write(sums);
+  Stretch::of_vector(problem.operands[slot], {0, problem.width}).write(sums);
 }
 
 constexpr RowKernels kKernels{.run = run, .write_sums = write_sums};

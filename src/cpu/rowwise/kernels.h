@@ -30,7 +30,8 @@ struct RowScratch {
       slots[slot] = arena.take<float>(problem.operands[slot].present() ? spaced : 0);
     }
     kept = arena.take<float>(spaced);
-    draws = arena.take<DropoutStream::Draw>(problem.variant.dropout ? padded / kColumnsPerDraw : 0);
+    draws = arena.take<DropoutStream::Draw>(
+        problem.variant.dropout ? round_up(padded / kColumnsPerDraw, kMostLanes) : 0);
   }
 };
 

@@ -2,26 +2,39 @@
 
 #include "cpu/rowwise/cursor.h"
 #include "cpu/simd/math.h"
+#include "cpu/simd/prefetch.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
+template <Precision kPrecision>
 struct HostMath {
   using Value = Floats;
-  static constexpr bool kHalfPrecision = false;
+  static constexpr bool kHalfPrecision = kPrecision == Precision::kHalf;
 
-  static WARPLOOM_INLINE Floats exp2(Floats x) { return WARPLOOM_ISA::exp2(x); }
+  static WARPLOOM_INLINE Floats exp2(Floats x) { return WARPLOOM_ISA::exp2<kPrecision>(x); }
   static WARPLOOM_INLINE Floats reciprocal(Floats x) { return 1 / x; }
   static WARPLOOM_INLINE Floats magnitude(Floats x) { return WARPLOOM_ISA::magnitude(x); }
 };
 
+/// Two sums that take turns, so that an addition need not wait for the one before it.
+struct AlternatingSum {
+  Floats older{}, newer{};
+
+  WARPLOOM_INLINE void operator+=(Floats term) { *this = {newer, older + term}; }
+  WARPLOOM_INLINE operator Floats() const { return older + newer; }
+};
+
 /// The `Row` of core/portable/rowwise/ops.h, over rows of `Element`.
-template <RowOp kOp, class Element>
+template <RowOp kOp, class Element, Activation kActivation>
 class HostRow : public RowCursor {
   using Stored = typename Element::Stored;
+  /// A loss is float32, whatever the logits are.
+  static constexpr bool kRoundsToHalf = sizeof(Stored) == 2 && kOp != RowOp::kCrossEntropy;
 
  public:
   using Value = Floats;
-  using Math = HostMath;
+  using Sum = AlternatingSum;
+  using Math = HostMath<kRoundsToHalf ? Precision::kHalf : Precision::kFloat32>;
   using RowCursor::RowCursor;
 
   static WARPLOOM_INLINE float infinity() { return kInfinity; }
@@ -31,13 +44,7 @@ class HostRow : public RowCursor {
     return WARPLOOM_ISA::maximum(x, peak);
   }
 
-  /// The branch is predicted, and saves compiling four ops for each activation.
-  template <int kNumber = static_cast<int>(Activation::kSilu)>
-  WARPLOOM_INLINE Activated<Math> activate(Floats x) const {
-    constexpr auto kActivation = static_cast<Activation>(kNumber);
-    if constexpr (kNumber > 0) {
-      if (variant().activation != kActivation) return activate<kNumber - 1>(x);
-    }
+  static WARPLOOM_INLINE Activated<Math> activate(Floats x) {
     return activate_with<kActivation, Math>(x);
   }
 
@@ -46,14 +53,15 @@ class HostRow : public RowCursor {
     const HostRow& row;
     i64 offset;
     Ints columns;
+    std::byte* starts[kRowSlots];
 
     WARPLOOM_INLINE Ints column() const { return columns; }
     WARPLOOM_INLINE Floats read(Slot slot) const {
       if (slot >= kWeight) return Float32::read(row.scratch_.slots[slot] + offset);
-      return Element::read(reinterpret_cast<const Stored*>(row.starts_[slot]) + offset);
+      return Element::read(reinterpret_cast<const Stored*>(starts[slot]) + offset);
     }
     WARPLOOM_INLINE void write(Slot slot, Floats value) const {
-      Element::write(reinterpret_cast<Stored*>(row.starts_[slot]) + offset, value);
+      Element::write(reinterpret_cast<Stored*>(starts[slot]) + offset, value);
     }
     WARPLOOM_INLINE void add_to(Slot slot, Floats value) const {
       store(row.scratch_.slots[slot] + offset, read(slot) + value);
@@ -69,8 +77,8 @@ class HostRow : public RowCursor {
     WARPLOOM_INLINE Floats recall(const Compute& /*again*/) const {
       return kept();
     }
-    WARPLOOM_INLINE Words random_bits() const {
-      return load_widened(reinterpret_cast<const u16*>(row.scratch_.draws) + offset);
+    WARPLOOM_INLINE Ints draws_below(u32 threshold) const {
+      return load_widened(reinterpret_cast<const u16*>(row.scratch_.draws) + offset) < threshold;
     }
     WARPLOOM_INLINE Floats rounded(Slot slot, Floats value) const {
       const auto round = [&]<class Narrow>(Narrow) {
@@ -88,45 +96,59 @@ class HostRow : public RowCursor {
   };
 
   float peek(Slot slot, int column) const {
-    return Place{*this, column / kLanes * kLanes, {}}.read(slot)[column % kLanes];
+    const auto* vector = reinterpret_cast<const Stored*>(start_of(slot)) + column / kLanes * kLanes;
+    return Element::read(vector)[column % kLanes];
   }
 
   template <class Visit>
   WARPLOOM_INLINE void for_each(const Visit& visit) const {
-    constexpr int kLaneNumbers[kMostLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    Place at{*this, 0, WARPLOOM_ISA::load<Ints>(kLaneNumbers) + block_.columns.begin};
-    for (; at.offset < count_; at.offset += kLanes, at.columns += kLanes) {
-      if constexpr (needs_whole_row(kOp)) {
-        for (const std::byte* start : ahead_)
-          __builtin_prefetch(start + at.offset * sizeof(Stored));
-      }
-      visit(at);
+    if constexpr (kOp == RowOp::kCrossEntropy) {
+      sweep(visit, ahead_of({kX}));
+    } else if constexpr (kOp == RowOp::kNorm || kOp == RowOp::kNormGradient) {
+      sweep(visit, ahead_of({kOut, kY}), ahead_of({kOutX}));
+    } else if constexpr (needs_whole_row(kOp)) {
+      sweep(visit, ahead_of({kOut, kOutX}));
+    } else {
+      sweep(visit);
     }
   }
   template <class Visit>
   WARPLOOM_INLINE void for_each_segment(const Visit& visit) const {
     visit(*this);
   }
-  template <class Compute>
-  WARPLOOM_INLINE void keep(const Compute& compute) const {
-    for_each([&](Place& at) { at.kept() = compute(at); });
-  }
   template <class Visit>
   WARPLOOM_INLINE void produce(const Visit& visit) {
-    aim_outputs();
-    for_each(visit);
-    flush_outputs();
+    if constexpr (kOp == RowOp::kGateGradient) {
+      sweep(visit, ahead_of({kX}), ahead_of({kY}), ahead_of({kGrad}));
+    } else {
+      sweep(visit, ahead_of({kX}), ahead_of({kGrad, kY}));
+    }
+    flush();
   }
 
   template <class... Values>
   static WARPLOOM_INLINE Totals<sizeof...(Values)> sum(Values... values) {
     return {{across_lanes(values, [](Floats a, Floats b) { return a + b; })...}};
   }
-  static WARPLOOM_INLINE float max(Floats values) {
-    return across_lanes(values, [](Floats a, Floats b) { return maximum(a, b); });
+  static WARPLOOM_INLINE Totals<2> join(Floats peaks, Floats totals) {
+    const float peak = across_lanes(peaks, [](Floats a, Floats b) { return maximum(a, b); });
+    return {{peak, sum(totals * Math::exp2((peaks - peak) * activation_detail::kLog2OfE))[0]}};
   }
 
  private:
+  /// An op of several passes would leave memory idle in most of them. So it prefetches later rows'
+  /// outputs while it reads, and their inputs while it writes.
+  template <class Visit, class... Bytes>
+  WARPLOOM_INLINE void sweep(const Visit& visit, const Bytes*... ahead) const {
+    Place at{*this, 0, as<Ints>(lane_indices()) + block_.columns.begin, {}};
+    WARPLOOM_UNROLL
+    for (int slot = 0; slot < kRowSlots; ++slot) at.starts[slot] = start_of(slot);
+    for (; at.offset < count_; at.offset += kLanes, at.columns += kLanes) {
+      (prefetch(ahead + at.offset * sizeof(Stored)), ...);
+      visit(at);
+    }
+  }
+
   template <int kRun = kLanes / 2, class Combine>
   static WARPLOOM_INLINE float across_lanes(Floats values, const Combine& combine) {
     values = combine(values, shuffle(values, values, [](int lane) { return lane ^ kRun; }));

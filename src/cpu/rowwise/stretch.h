@@ -5,17 +5,21 @@
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
-/// `count` elements of an operand, from element `first` on.
+/// `count` elements of an operand, from `start` on.
 struct Stretch {
   const RowOperand& operand;
   std::byte* start;
   int count;
 
-  Stretch(const RowOperand& operand, i64 first, int count)
-      : operand(operand),
-        start(static_cast<std::byte*>(operand.data) +
-              first * size_of(static_cast<DType>(operand.dtype))),
-        count(count) {}
+  /// Some columns of an operand that is one row.
+  static Stretch of_vector(const RowOperand& operand, Interval columns) {
+    const i64 offset = columns.begin * operand.step * size_of(static_cast<DType>(operand.dtype));
+    return {operand, static_cast<std::byte*>(operand.data) + offset, columns.size()};
+  }
+
+  std::size_t bytes() const {
+    return static_cast<std::size_t>(count) * size_of(static_cast<DType>(operand.dtype));
+  }
 
   /// Pads the last vector with zeros.
   [[gnu::noinline]] void read(float* floats) const {

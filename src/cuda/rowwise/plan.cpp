@@ -2,128 +2,217 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdint>
 
 namespace warploom::cuda {
 namespace {
 
-constexpr int kPieceBytes = 16, kWarp = 32, kRegisterBytes = 4, kRegisterFile = 65536;
-constexpr int kMostResidentThreads = 1536, kMostResidentBlocks = 16;  // As on sm_86.
-constexpr int kSmallestTeam = 4, kSmallBlock = 128, kLargestBlock = 512, kLargestCluster = 8;
+constexpr int kWarp = 32, kRegisterBytes = 4, kRegisterFile = 65536, kMostRegisters = 128;
+constexpr int kRoomyRegisters = 96;  // With a higher estimate, a large block spills.
+constexpr int kSmallestTeam = 4, kSmallBlock = 128, kMiddleBlock = 256, kLargeBlock = 512;
+constexpr int kLargestCluster = 8;
 
 /// What a thread has in flight for a strip, what it prefers to hold of a whole row, and the most
-/// it will. At that it spills a little, which is still much faster than a cluster's barriers.
+/// it will. At that it spills a little.
 constexpr int kStripBytes = 64, kUsualBytes = 128, kMostBytes = 448;
-
-int size_of_element(const RowOperand& operand) {
-  return operand.present() ? size_of(static_cast<DType>(operand.dtype)) : 0;
-}
-
-bool moves_in_pieces(const RowProblem& problem, int lanes) {
-  const auto is_aligned = [&](const RowOperand& operand) {
-    if (!operand.present()) return true;
-    i64 offsets = 0;
-    for (const i64 stride : operand.strides) offsets |= stride;
-    const int bytes = std::min(lanes * size_of_element(operand), kPieceBytes);
-    return offsets % lanes == 0 && reinterpret_cast<std::uintptr_t>(operand.data) % bytes == 0;
-  };
-  return problem.width % lanes == 0 &&
-         std::all_of(problem.operands, problem.operands + kWeightGrad, is_aligned);
-}
-
-/// Bytes of registers that each column takes.
-struct Footprint {
-  int loaded = 0, kept = 0, sums = 0;
-
-  Footprint(const RowProblem& problem, int lanes) {
-    const RowOperand* operands = problem.operands;
-    for (int slot = 0; slot < kRowInputs; ++slot) {
-      if (!operands[slot].present()) continue;
-      loaded += std::max(size_of_element(operands[slot]), kRegisterBytes / lanes);
-    }
-    for (int slot = kWeightGrad; slot < kSlots; ++slot) sums += operands[slot].present() ? 4 : 0;
-    const RowVariant& variant = problem.variant;
-    if (variant.op == RowOp::kAddRows) kept = 4;
-    // These two keep a float in place of what they loaded.
-    if (variant.op == RowOp::kSoftmax || (variant.op == RowOp::kNorm && operands[kY].present())) {
-      kept = std::max(4 - loaded, 0);
-    }
-  }
-
-  int total() const { return loaded + kept + sums; }
-};
 
 int team_for(int pieces_in_row, int pieces_each) {
   const auto needed = static_cast<unsigned>(ceil_div(pieces_in_row, pieces_each));
   return std::max(static_cast<int>(std::bit_ceil(needed)), kSmallestTeam);
 }
 
-int usual_pieces(const RowPlan& plan) { return plan.lanes == 1 ? 16 : 4; }
-
 int pieces_within(int bytes, int piece_bytes, int least, int most) {
   return clamped<int>(std::bit_floor<u32>(bytes / std::max(piece_bytes, 1)), least, most);
 }
 
-void share_whole_rows(RowPlan& plan, const RowProblem& problem, int piece_bytes, bool clusters) {
-  const int in_row = problem.width / plan.lanes;
-  const int preferred = pieces_within(kUsualBytes, piece_bytes, 2, usual_pieces(plan));
-  const int most = pieces_within(kMostBytes, piece_bytes, 2, 2 * usual_pieces(plan));
-  plan.team = team_for(in_row, preferred);
-  // Smaller blocks wait less at their barriers, and more of them fit.
-  if (plan.team == kLargestBlock && 2 * preferred * piece_bytes <= kUsualBytes) plan.team /= 2;
-  if (plan.team > kLargestBlock) plan.team = std::max(team_for(in_row, most), kLargestBlock);
-  plan.cluster = std::max(plan.team / kLargestBlock, 1);
-  // Cross-entropy makes one pass, so it gains nothing from holding a long row.
-  plan.streams = problem.variant.op == RowOp::kCrossEntropy
-                     ? in_row > kLargestBlock * preferred
-                     : plan.cluster > (clusters ? kLargestCluster : 1);
-  if (plan.streams) plan.team = kLargestBlock, plan.cluster = 1;
-  plan.pieces = plan.streams ? preferred : ceil_div(in_row, plan.team);
-  plan.threads = plan.team <= kWarp ? kSmallBlock : plan.team / plan.cluster;
-}
+class Planner {
+ public:
+  Planner(const RowProblem& problem, const Queue& queue)
+      : problem_(problem),
+        gpu_(queue.gpu()),
+        // Forcing the mma back end shows what GPUs without clusters do.
+        has_clusters_(gpu_.architecture >= 90 &&
+                      queue.context().settings.gpu_backend != GpuBackend::kMma),
+        plan_{align_rows(problem)},
+        in_row_(problem.width / plan_.lanes),
+        usual_pieces_(plan_.lanes == 1 ? 16 : 4) {
+    for (int slot = 0; slot < kRowInputs; ++slot) {
+      if (has(slot)) loaded_bytes_ += std::max(bytes_of(slot), kRegisterBytes);
+    }
+    const int floats = plan_.lanes * kRegisterBytes;
+    const RowOp op = problem.variant.op;
+    // These keep a float in place of what they loaded.
+    const bool keeps = op == RowOp::kSoftmax || (op == RowOp::kNorm && has(kY)) ||
+                       (op == RowOp::kCrossEntropy && has(kOutX));
+    piece_bytes_ = keeps ? std::max(loaded_bytes_, floats) : loaded_bytes_;
+    for (const bool adds : {op == RowOp::kAddRows, has(kWeightGrad), has(kBiasGrad)}) {
+      if (adds) piece_bytes_ += floats;
+    }
+  }
 
-void share_strips(RowPlan& plan, int in_row, int preferred) {
-  plan.team = std::min(team_for(in_row, preferred), kSmallBlock);
-  plan.pieces = std::min(preferred, ceil_div(in_row, plan.team));
-  plan.threads = kSmallBlock;
-}
+  RowPlan plan() {
+    if (!needs_whole_row(problem_.variant.op)) {
+      share_strips();
+    } else if (problem_.sums_rows()) {
+      share_rows_in_a_loop();
+    } else {
+      share_rows();
+    }
+    plan_.segments = ceil_div(in_row_, plan_.pieces * plan_.team);
+    const int body = (problem_.width - plan_.fringe) / plan_.lanes;
+    const int in_last = body - (plan_.segments - 1) * plan_.pieces * plan_.team;
+    if (plan_.lanes > 1) plan_.sure_pieces = std::max(in_last, 0) / plan_.team;
+    if (plan_.stages == 0) plan_.resident_blocks = blocks_within(registers());
+    return plan_;
+  }
+
+ private:
+  bool has(int slot) const { return problem_.operands[slot].present(); }
+  int bytes_of(int slot) const { return plan_.lanes * size_of_element(problem_.operands[slot]); }
+  bool has_2048_threads() const {
+    return gpu_.architecture == 80 || gpu_.architecture / 10 == 9 || gpu_.architecture / 10 == 10;
+  }
+  int preferred_pieces() const {
+    return pieces_within(kUsualBytes, piece_bytes_, 2, usual_pieces_);
+  }
+
+  void choose_team(int team, int block) {
+    plan_.team = team;
+    plan_.cluster = std::max(team / block, 1);
+    plan_.threads = team <= kWarp ? kSmallBlock : team / plan_.cluster;
+    choose_pieces(ceil_div(in_row_, team));
+  }
+  /// Rows of single elements are slower anyway, and not worth a kernel for each count.
+  void choose_pieces(int count) {
+    plan_.pieces = plan_.lanes == 1 ? static_cast<int>(std::bit_ceil<u32>(count)) : count;
+  }
+
+  void share_strips() {
+    int most = usual_pieces_, bytes = kStripBytes;
+    // Only more resident threads hide the wait for an index, which comes before every load.
+    if (problem_.index.entries != nullptr && plan_.lanes > 1) most = 2;
+    // Dropout is bound by instructions, and a longer strip spreads those that set it up.
+    if (problem_.variant.dropout && problem_.variant.op == RowOp::kBiasActivation &&
+        plan_.lanes > 1)
+      most *= 2, bytes *= 2;
+    const int preferred = pieces_within(bytes, loaded_bytes_, 1, most);
+    plan_.team = std::min(team_for(in_row_, preferred), kSmallBlock);
+    plan_.threads = kSmallBlock;
+    choose_pieces(std::min(preferred, ceil_div(in_row_, plan_.team)));
+  }
+
+  /// One row for each team. Many threads with two pieces each come nearest to a copy's speed.
+  void share_rows() {
+    constexpr int kCoalescedTeam = 16;
+    const bool only_reads = !has(kOut) && !has(kOutX);
+    if (plan_.lanes > 1 && !only_reads) {
+      const int team =
+          std::max(team_for(in_row_, 2), std::min(team_for(in_row_, 1), kCoalescedTeam));
+      const bool is_light = piece_bytes_ == kPieceBytes && plan_.fringe == 0 && has_2048_threads();
+      if (team <= (is_light ? 2 : 1) * kLargeBlock) return choose_team(team, team);
+      // With more pieces, a norm has no room for its weight and bias.
+      if (has(kWeight) && has_clusters_ && team <= kLargestCluster * kMiddleBlock) {
+        return choose_team(team, kMiddleBlock);
+      }
+    }
+    const int team = team_for(in_row_, preferred_pieces());
+    if (team <= kLargeBlock) return choose_team(team, team);
+    if (has_clusters_ && team <= kLargestCluster * kLargeBlock) {
+      // Smaller blocks wait less at their barriers.
+      return choose_team(team, std::max(team / kLargestCluster, kMiddleBlock));
+    }
+    if (only_reads) return stream();  // One pass gains nothing from holding a long row.
+    hold_long_rows();
+    // Registers have room for only one such block, which would leave memory idle while it works.
+    if (!plan_.streams) try_stages(1, /*least_blocks=*/2);
+  }
+
+  /// Each team takes many rows, and fetches the next while it works.
+  void share_rows_in_a_loop() {
+    if (const int team = team_for(in_row_, usual_pieces_); team <= kWarp) {
+      choose_team(team, team);
+      if (try_stages(2, /*least_blocks=*/2)) return;
+    }
+    if (const int team = team_for(in_row_, preferred_pieces()); team <= kLargeBlock) {
+      choose_team(team, team);
+    } else {
+      hold_long_rows();
+      if (plan_.streams || (registers() > kRoomyRegisters && try_stages(2, 1))) return;
+    }
+    plan_.prefetches = true;
+  }
+
+  void hold_long_rows() {
+    const int most = pieces_within(kMostBytes, piece_bytes_, 2, 2 * usual_pieces_);
+    const int team = std::max(team_for(in_row_, most), kLargeBlock);
+    if (team > kLargeBlock * (has_clusters_ ? kLargestCluster : 1)) return stream();
+    choose_team(team, kLargeBlock);
+  }
+
+  void stream() {
+    plan_.streams = true;
+    plan_.team = plan_.threads = kLargeBlock;
+    plan_.pieces = preferred_pieces();
+  }
+
+  /// Moves the inputs to shared memory, if they are whole pieces and enough blocks then fit.
+  bool try_stages(int stages, int least_blocks) {
+    constexpr int kMostBlocks = 3;  // With more, their copies only get in each other's way.
+    constexpr int kStaticBytes = 2048;
+    const bool loops = stages > 1;
+    int bytes = 0;
+    for (int slot = 0; slot < (loops ? kBias : kRowInputs); ++slot) {
+      if (bytes_of(slot) % kPieceBytes != 0 || (plan_.shifted >> slot & 1) != 0) return false;
+      bytes += (slot == kWeight ? 1 : stages) * bytes_of(slot) * plan_.pieces * plan_.threads;
+    }
+    if (loops && plan_.fringe > 0) return false;
+    // Teams that share a block add up their sums there.
+    const int sums = plan_.team < plan_.threads
+                         ? (plan_.pieces + 1) * plan_.threads * plan_.lanes * kRegisterBytes
+                         : 0;
+    const int fitting =
+        std::min({gpu_.shared_bytes_per_multiprocessor / (bytes + sums + kStaticBytes),
+                  blocks_within(loops ? kMostRegisters : 40), kMostBlocks});
+    if (fitting < least_blocks || bytes + sums + kStaticBytes > gpu_.shared_bytes) return false;
+    plan_.stages = stages, plan_.shared_bytes = bytes, plan_.resident_blocks = fitting;
+    return true;
+  }
+
+  /// An estimate, which becomes the kernel's limit.
+  int registers() const {
+    int others = 32;
+    if (plan_.lanes == 1) {
+      others = 48;
+    } else if (problem_.index.entries != nullptr) {
+      others = problem_.sums_rows() ? 24 : 16;
+    } else if (needs_whole_row(problem_.variant.op) && !problem_.sums_rows() && plan_.pieces <= 2) {
+      others = 24;
+    }
+    if (plan_.fringe > 0) others += 16;
+    for (int slot = 0; slot < kRowInputs; ++slot) {
+      if ((plan_.shifted >> slot & 1) != 0) others += plan_.pieces * kPieceBytes / kRegisterBytes;
+    }
+    return round_up(plan_.pieces * piece_bytes_ / kRegisterBytes + others, 8);
+  }
+
+  int blocks_within(int registers) const {
+    const bool is_large = has_2048_threads();
+    const int threads = std::min(kRegisterFile / registers, is_large ? 2048 : 1536);
+    return clamped(threads / plan_.threads, 1, is_large && !problem_.sums_rows() ? 32 : 16);
+  }
+
+  const RowProblem& problem_;
+  const Gpu& gpu_;
+  const bool has_clusters_;
+  RowPlan plan_;
+  const int in_row_, usual_pieces_;
+  int loaded_bytes_ = 0;  ///< Of registers, for a piece of each input.
+  int piece_bytes_ = 0;   ///< The same, with what is kept and summed beside it.
+};
 
 }  // namespace
 
 RowPlan plan_rows(const RowProblem& problem, const Queue& queue) {
-  const RowOperand* operands = problem.operands;
-  RowPlan plan{};
-  plan.adjacent = std::all_of(operands, operands + kWeightGrad, [](const RowOperand& operand) {
-    return !operand.present() || operand.step == 1;
-  });
-  const bool has_float32 = operands[operands[kX].present() ? kX : kGrad].dtype == 0;
-  const int widest = kPieceBytes / (has_float32 ? 4 : 2);
-  plan.lanes = plan.adjacent && moves_in_pieces(problem, widest) ? widest : 1;
-  const Footprint footprint(problem, plan.lanes);
-  const int piece_bytes = footprint.total() * plan.lanes;
-  int other_registers = plan.lanes == 1 ? 48 : 32;
-
-  if (needs_whole_row(problem.variant.op)) {
-    // Forcing the mma back end shows what GPUs without clusters do.
-    const bool clusters =
-        queue.gpu().architecture >= 90 && queue.context().settings.gpu_backend != GpuBackend::kMma;
-    share_whole_rows(plan, problem, piece_bytes, clusters);
-    // Where teams do not loop over rows, or do not meet, prefetching only costs time.
-    plan.prefetches = footprint.sums > 0 && !plan.streams;
-  } else {
-    int most = usual_pieces(plan);
-    // Only more resident threads hide the wait for an index, which comes before every load.
-    if (problem.index.entries != nullptr && plan.lanes > 1) most = 2, other_registers = 16;
-    share_strips(plan, problem.width / plan.lanes,
-                 pieces_within(kStripBytes, footprint.loaded * plan.lanes, 1, most));
-  }
-  // Rows of single elements are slower anyway, and not worth a kernel for each count.
-  if (plan.lanes == 1) plan.pieces = static_cast<int>(std::bit_ceil<u32>(plan.pieces));
-
-  const int registers = round_up(plan.pieces * piece_bytes / kRegisterBytes + other_registers, 8);
-  const int resident_threads = std::min(kRegisterFile / registers, kMostResidentThreads);
-  plan.resident_blocks = clamped(resident_threads / plan.threads, 1, kMostResidentBlocks);
-  return plan;
+  return Planner(problem, queue).plan();
 }
 
 }  // namespace warploom::cuda

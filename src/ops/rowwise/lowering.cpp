@@ -22,6 +22,13 @@ int as_count(const Operation& op, std::int64_t count, const char* what) {
   return static_cast<int>(count);
 }
 
+/// As may a parameter that is mapped straight from a checkpoint's file.
+bool lies_at_odd_bytes(const TensorView& vector) {
+  return vector.device.kind == Device::Kind::kCpu && vector.rank == 1 && vector.shape[0] > 0 &&
+         vector.strides[0] == 1 && vector.dtype <= DType::kBFloat16 &&
+         reinterpret_cast<std::uintptr_t>(vector.data) % size_of(vector.dtype) != 0;
+}
+
 bool is_vector(Slot slot) { return slot == kWeight || slot == kBias || slot >= kWeightGrad; }
 
 }  // namespace
@@ -41,7 +48,18 @@ RowLowering::RowLowering(const char* op, RowVariant variant, const char* name,
 }
 
 RowLowering& RowLowering::with(Slot slot, const char* name, const TensorView& tensor) {
+  const bool is_parameter = slot == kWeight || slot == kBias;
+  if (is_parameter && lies_at_odd_bytes(tensor))
+    return add(slot, name, realigned(slot, tensor), leader_);
   return add(slot, name, tensor, leader_);
+}
+
+TensorView RowLowering::realigned(Slot slot, TensorView vector) {
+  std::vector<std::byte>& copy = copies_[slot - kWeight];
+  const auto* bytes = static_cast<const std::byte*>(vector.data);
+  copy.assign(bytes, bytes + vector.shape[0] * size_of(vector.dtype));
+  vector.data = copy.data();
+  return vector;
 }
 
 RowLowering& RowLowering::indexed(Slot slot, const char* name, const TensorView& tensor) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
+#include <vector>
 
 #include "core/portable/rowwise/problem.h"
 #include "ops/argument.h"
@@ -40,6 +42,7 @@ class RowLowering {
  private:
   RowLowering& add(Slot slot, const char* name, const TensorView& tensor, TensorView needed);
   Argument check_per_row(const char* name, const TensorView& tensor, DType dtype, int each) const;
+  TensorView realigned(Slot slot, TensorView vector);
   void merge_row_axes();
 
   Operation op_;
@@ -47,6 +50,7 @@ class RowLowering {
   const TensorView& leader_;
   RowProblem problem_;
   std::array<const TensorView*, kSlots> rows_{};  ///< The operands that have a row for each row.
+  std::array<std::vector<std::byte>, 2> copies_;  ///< Of a weight and a bias that were realigned.
 };
 
 }  // namespace warploom

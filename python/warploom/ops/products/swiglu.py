@@ -78,22 +78,25 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _allocate_gradients(
-    grad: Tensor, w3: Tensor, pair: Tensor, with_hidden: bool
-) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(pair), pair.new_empty(pair.shape[1:] if with_hidden else (0,))
+    grad: Tensor, w3: Tensor, pair: Tensor, with_hidden: bool, of_biases: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    hidden = pair.new_empty(pair.shape[1:] if with_hidden else (0,))
+    return torch.empty_like(pair), hidden, pair.new_empty(2, pair.shape[2] if of_biases else 0)
 
 
 def _through_gate(
-    grad: Tensor, w3: Tensor, pair: Tensor, with_hidden: bool
-) -> tuple[Tensor, Tensor]:
-    pair_grad, hidden = _allocate_gradients(grad, w3, pair, with_hidden)
+    grad: Tensor, w3: Tensor, pair: Tensor, with_hidden: bool, of_biases: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    pair_grad, hidden, bias_grads = _allocate_gradients(grad, w3, pair, with_hidden, of_biases)
     (gate, up), (gate_grad, up_grad) = pair.unbind(), pair_grad.unbind()
-    wanted = hidden if with_hidden else None
-    kernel = _native.library.swiglu_hidden_backward
-    if not plan.ran_kernel(kernel, grad, w3, gate, up, gate_grad, up_grad, wanted):
+    outputs = gate_grad, up_grad, hidden if with_hidden else None
+    if not plan.ran_kernel(_native.library.swiglu_hidden_backward, grad, w3, gate, up, *outputs):
         hidden_grad = torch.mm(grad, w3, out=hidden if with_hidden else up_grad)
-        pointwise.gate_backward(hidden_grad, gate, up, "silu", dx=gate_grad, dy=up_grad, out=wanted)
-    return pair_grad, hidden
+        into = pointwise.GateGradients(*outputs, *(bias_grads.unbind() if of_biases else ()))
+        pointwise.gate_backward(hidden_grad, gate, up, "silu", into)
+    elif of_biases:
+        torch.sum(pair_grad, 1, out=bias_grads)
+    return pair_grad, hidden, bias_grads
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -108,7 +111,7 @@ def _gradient(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor |
     x, w1, w2, w3, pair = ctx.saved_tensors
     of_x, of_w1, of_b1, of_w2, of_b2, of_w3, of_b3 = ctx.needs_input_grad[:7]
     grad = grad.contiguous()
-    pair_grad, hidden = _BACKWARD(grad, w3, pair, of_w3)
+    pair_grad, hidden, bias_grads = _BACKWARD(grad, w3, pair, of_w3, of_b1 or of_b2)
     last = (grad.T @ hidden if of_w3 else None, grad.sum(0) if of_b3 else None, None)
     del hidden
 
@@ -116,14 +119,14 @@ def _gradient(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor |
         both = _side_by_side(pair_grad)
         x_grad = both @ w1.flatten(0, 1) if of_x else None
         w1_grad = (both.T @ x).view(w1.shape) if of_w1 else None
-        return x_grad, w1_grad, both.sum(0).view(w1.shape[:2]) if of_b1 else None, None, None, *last
+        return x_grad, w1_grad, bias_grads if of_b1 else None, None, None, *last
     gate_grad, up_grad = pair_grad.unbind()
     return (
         tiled.multiply([[gate_grad, up_grad]], [[w1], [w2]])[0][0] if of_x else None,
         gate_grad.T @ x if of_w1 else None,
-        gate_grad.sum(0) if of_b1 else None,
+        bias_grads[0] if of_b1 else None,
         up_grad.T @ x if of_w2 else None,
-        up_grad.sum(0) if of_b2 else None,
+        bias_grads[1] if of_b2 else None,
         *last,
     )
 
@@ -137,8 +140,8 @@ _FORWARD = Operator(
     gradient=_gradient,
 )
 _BACKWARD = Operator(
-    "swiglu_hidden_backward(Tensor grad, Tensor w3, Tensor gate_and_up, bool with_hidden)"
-    " -> (Tensor, Tensor)",
+    "swiglu_hidden_backward(Tensor grad, Tensor w3, Tensor gate_and_up, bool with_hidden,"
+    " bool of_biases) -> (Tensor, Tensor, Tensor)",
     kernel=_through_gate,
     fake=_allocate_gradients,
 )

@@ -56,20 +56,33 @@ def _allocate(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def forward(logits: Tensor, target: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    """The losses, and the statistics that `backward` needs."""
+    """The losses, and the statistics that the backward pass needs."""
     losses, statistics = _allocate(logits)
     call = logits, target.contiguous(), *options, statistics
     call_native(library.cross_entropy_forward, *call, losses)
     return losses, statistics
 
 
-def backward(
-    logits: Tensor, targets: Targets, statistics: Tensor, grad: Tensor | None, out: Tensor
+def forward_and_overwrite(
+    logits: Tensor, targets: Targets, grad: Tensor | None, sums: Tensor | None
 ) -> Tensor:
-    """`out` may be the logits."""
+    """Gives the losses, and turns the logits into their gradient.
+
+    `sums` gets the sum of that gradient's rows, taken before they are rounded.
+    """
+    losses, statistics = _allocate(logits)
     call = logits, targets.target.contiguous(), *targets[1:], statistics
     grad = None if grad is None else grad.contiguous()
-    call_native(library.cross_entropy_backward, *call, grad, out)
+    call_native(library.cross_entropy_with_gradients, *call, losses, grad, logits, sums)
+    return losses
+
+
+def _backward(
+    grad: Tensor, logits: Tensor, statistics: Tensor, target: Tensor, *options: Any
+) -> Tensor:
+    out = like(logits)
+    call = logits, target.contiguous(), *options, statistics
+    call_native(library.cross_entropy_backward, *call, grad.contiguous(), out, None)
     return out
 
 
@@ -96,9 +109,7 @@ _FORWARD = Operator(
 _BACKWARD = Operator(
     f"cross_entropy_backward(Tensor grad, Tensor logits, Tensor statistics, {TARGETS_SCHEMA})"
     " -> Tensor",
-    kernel=lambda grad, x, statistics, *rest: backward(
-        x, Targets(*rest), statistics, grad, like(x)
-    ),
+    kernel=_backward,
     fake=lambda grad, x, *_: like(x),
 )
 

@@ -42,7 +42,7 @@ class _Call(NamedTuple):
 def _default_chunk_size(tokens: int, width: int) -> int:
     """About as many logits as weights, but at most a quarter of all, while products stay fast."""
     quarter = 128 * math.ceil(tokens / (128 * _PRODUCTS_PER_NARROW_SUM))
-    return min(max(width, 2048), max(quarter, 256))
+    return min(max(width, 4096), max(quarter, 256))
 
 
 def _headroom(dtype: torch.dtype) -> float:
@@ -89,7 +89,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     losses = out.new_empty(tokens) if call.summed else out
     buffer = call.x.new_empty((min(step, tokens), len(weight)))
     weight_gradient = _WeightGradient(dweight, 1 / _headroom(weight.dtype) if call.summed else 1)
-    dbias.zero_()
+    sums = only_if(call.of_bias, like(dbias.zero_()))
     for first in range(0, tokens, step):
         chunk = slice(first, first + step)
         x = call.x[chunk]
@@ -99,17 +99,16 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             torch.mm(x, weight.T, out=logits)
         else:
             torch.addmm(call.bias, x, weight.T, out=logits)
-        losses[chunk], statistics = loss.forward(logits, *targets)
         if call.of_x or call.of_weight or call.of_bias:
             grad = None if call.grad is None else call.grad[chunk]
-            loss.backward(logits, targets, statistics, grad, out=logits)
+            losses[chunk] = loss.forward_and_overwrite(logits, targets, grad, sums)
+        else:
+            losses[chunk] = loss.forward(logits, *targets)[0]
         if call.of_x:
             torch.mm(logits, weight, out=dx[chunk])
         if call.of_weight:
             weight_gradient.add(logits, x)
-        if call.of_bias:
-            _, sums = pointwise.bias_activation_backward(logits, None, dbias, None, True)
-            assert sums is not None
+        if sums is not None:
             dbias += sums
     weight_gradient.finish()
     return losses.sum() if call.summed else out, dx, dweight, dbias

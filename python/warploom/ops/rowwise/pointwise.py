@@ -1,6 +1,6 @@
 """Bias, activation and dropout in one pass, and the gate of a gated linear unit."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,26 +65,30 @@ def gate_forward(x: Tensor, y: Tensor, activation: str | None, out: Tensor | Non
     return out
 
 
+class GateGradients(NamedTuple):
+    """Where `gate_backward` writes, in the order in which C++ reads them."""
+
+    x: Tensor
+    y: Tensor
+    recomputed: Tensor | None = None  # The forward pass's result.
+    # The sums of x's and y's rows, taken before those are rounded.
+    x_bias: Tensor | None = None
+    y_bias: Tensor | None = None
+
+
 def gate_backward(
-    grad: Tensor,
-    x: Tensor,
-    y: Tensor,
-    activation: str | None,
-    dx: Tensor | None = None,
-    dy: Tensor | None = None,
-    out: Tensor | None = None,
+    grad: Tensor, x: Tensor, y: Tensor, activation: str | None, into: GateGradients | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`out`, if given, gets the forward pass's result again."""
-    dx, dy = like(x) if dx is None else dx, like(y) if dy is None else dy
+    into = into or GateGradients(like(x), like(y))
     if common.is_native("gate", x, y):
-        call_native(library.gate_backward, x, y, code_of(activation), grad, dx, dy, out)
-        return dx, dy
+        call_native(library.gate_backward, x, y, code_of(activation), grad, *into)
+        return into.x, into.y
     value = activations.plain(common.widened(x), activation)
-    slope = activations.plain_slope(common.widened(x), activation)
-    for target, result in ((dx, slope * y * grad), (dy, value * grad), (out, value * y)):
+    dx, dy = activations.plain_slope(common.widened(x), activation) * y * grad, value * grad
+    for target, result in zip(into, (dx, dy, value * y, dx, dy), strict=True):
         if target is not None:
-            target.copy_(result)
-    return dx, dy
+            target.copy_(result.sum_to_size(target.shape))
+    return into.x, into.y
 
 
 def _forward(x: Tensor, *rest: Any) -> Tensor:

@@ -13,8 +13,9 @@ WARPLOOM_INLINE void select_rows(Row& row) {
   using Value = typename Row::Value;
   const RowProblem& problem = row.problem();
   const int target = problem.index.target_of(row.outer());
-  if (target == RowIndex::kNone) return row.produce([](auto& at) { at.write(kOut, Value{}); });
+  if (target == RowIndex::kNone) return row.clear();
   row.redirect(kX, target);
+  if (row.try_copy()) return;
   row.load();
   row.produce([&](auto& at) {
     const Value selected = at.read(kX) * problem.scale;
@@ -38,12 +39,11 @@ WARPLOOM_INLINE void add_rows(Row& row) {
   if (row.has(kY) && link != row.outer()) return;
   row.redirect(kY, target);
   row.redirect(kOut, target);
-  if (link == RowIndex::kNone) return row.produce([](auto& at) { at.write(kOut, Value{}); });
+  if (link == RowIndex::kNone) return row.clear();
 
-  const auto load_link = [&] {
+  const auto follow_link = [&] {
     row.redirect(kX, link);
     link = index.next[link];
-    row.load();
   };
   const auto finish = [&](const auto& sum) {
     row.produce([&](auto& at) {
@@ -51,12 +51,14 @@ WARPLOOM_INLINE void add_rows(Row& row) {
       at.write(kOut, row.has(kY) ? at.read(kY) + added : added);
     });
   };
-  const auto addend = [](auto& at) { return at.read(kX); };
-  load_link();
-  if (link == RowIndex::kNone) return finish(addend);
-  row.keep(addend);
+  follow_link();
+  if (link == RowIndex::kNone && row.try_copy()) return;
+  row.load();
+  if (link == RowIndex::kNone) return finish([](auto& at) { return at.read(kX); });
+  row.for_each([](auto& at) { at.kept() = at.read(kX); });
   while (link != RowIndex::kNone) {
-    load_link();
+    follow_link();
+    row.load();
     row.for_each([](auto& at) { at.kept() += at.read(kX); });
   }
   finish([](auto& at) { return at.kept(); });

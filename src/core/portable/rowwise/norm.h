@@ -27,7 +27,7 @@ struct Normaliser {
 template <class Row, class Input>
 WARPLOOM_INLINE float rough_mean(Row& row, const Input& input) {
   if (!row.variant().centred) return 0;
-  typename Row::Value sum{};
+  typename Row::Sum sum{};
   row.for_each([&](auto& at) { sum += input(at); });
   return row.sum(sum)[0] * row.problem().inverse_width;
 }
@@ -43,13 +43,16 @@ WARPLOOM_INLINE void normalise(Row& row) {
   using Value = typename Row::Value;
   row.load();
   const auto added = [](auto& at) { return at.rounded(kOutX, at.read(kX) + at.read(kY)); };
-  if (row.has(kY)) row.keep(added);
+  const auto first_input = [&](auto& at) {
+    return row.has(kY) ? at.kept() = added(at) : at.read(kX);
+  };
   const auto input = [&](auto& at) { return row.has(kY) ? at.recall(added) : at.read(kX); };
 
-  const float mean = rough_mean(row, input);
-  Value deviations{}, squares{};
+  const float mean = rough_mean(row, first_input);
+  typename Row::Sum deviations{}, squares{};
   row.for_each([&](auto& at) {
-    const Value deviation = at.inside(input(at) - mean, 0.F);
+    const Value deviation =
+        row.variant().centred ? at.inside(input(at) - mean, 0.F) : first_input(at);
     deviations += deviation;
     squares += deviation * deviation;
   });
@@ -71,7 +74,7 @@ WARPLOOM_INLINE void normalise_gradient(Row& row) {
   using Value = typename Row::Value;
   row.load();
   const float mean = rough_mean(row, [](auto& at) { return at.read(kX); });
-  Value deviations{}, squares{}, gradients{}, products{};
+  typename Row::Sum deviations{}, squares{}, gradients{}, products{};
   row.for_each([&](auto& at) {
     const Value deviation = at.inside(at.read(kX) - mean, 0.F);
     const Value gradient = weighted(row, at, at.read(kGrad));

@@ -1,29 +1,35 @@
 #pragma once
 
+#include "core/portable/rowwise/cross_entropy.h"
 #include "core/portable/rowwise/index.h"
 #include "core/portable/rowwise/norm.h"
 #include "core/portable/rowwise/pointwise.h"
 #include "core/portable/rowwise/softmax.h"
 
 // The row-wise ops, written once over a back end's `Row`: one row, or a strip of it, as a CPU
-// thread or a team of GPU threads sees it. Its `Value` is a vector of floats, or one float.
+// thread or a team of GPU threads sees it. Its `Value` is a vector of floats, or one float, and its
+// `Sum` adds up values along the row.
 //
 //   load(end)            fetches the inputs. Columns from `end` on may then hold anything.
 //   redirect(slot, i)    makes a slot's row the one whose outermost coordinate is i.
 //   for_each(f)          calls f(at) for each place of the row that is this thread's.
 //   for_each_segment(f)  calls f(segment) for each part that is on chip at once.
-//   keep(f)              remembers f(at), if the whole row is on chip.
 //   activate(v)          the variant's activation: its value and slope.
-//   sum(...), max(v)     reduce over the row, and give all its threads the result.
+//   sum(...)             reduces over the row, and gives all its threads the results.
+//   join(peak, total)    the same for sums of exponentials, each relative to a peak of its own.
 //   produce(f)           the last for_each, which writes every output that is present. It reads
 //                        before it writes, so an output may be one of the inputs.
+//   clear()              writes zeros to kOut.
+//   try_copy()           copies kX to kOut, if nothing scales or adds to it and that is faster.
 //
 // A place `at` has:
 //
-//   read(slot), write(slot, v), add_to(slot, v), column(), random_bits()
+//   read(slot), write(slot, v), add_to(slot, v), column()
+//   draws_below(n)       whether its 16 random bits are less than n.
 //   rounded(slot, v)     v as the slot's dtype would hold it.
 //   inside(v, fill)      v, but `fill` in lanes beyond the row's end, where inputs read as 0.
-//   kept(), recall(f)    the remembered value; recall computes f(at) again if there is none.
+//   kept(), recall(f)    a value of the op's own. Where there is no room for it, recall gives
+//   f(at).
 
 namespace warploom {
 

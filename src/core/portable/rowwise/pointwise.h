@@ -10,25 +10,30 @@ WARPLOOM_INLINE auto activate_biased(const Row& row, const Place& at) {
   return row.activate(row.has(kBias) ? x + at.read(kBias) : x);
 }
 
-template <class Row, class Place, class Value>
-WARPLOOM_INLINE Value dropped(const Row& row, const Place& at, Value value) {
-  if (!row.variant().dropout) return value;
+template <class Row>
+WARPLOOM_INLINE auto dropout_of(const Row& row) {
+  using Value = typename Row::Value;
   const DropoutRate rate = row.problem().dropout;
-  return value * (at.random_bits() < rate.threshold ? Value{} : Value{} + rate.keep_scale);
+  return [drops = row.variant().dropout, threshold = rate.threshold,
+          scale = Value{} + rate.keep_scale](const auto& at, Value value) {
+    return drops ? value * (at.draws_below(threshold) ? Value{} : scale) : value;
+  };
 }
 
 /// kOut = dropout(activation(kX + kBias))
 template <class Row>
 WARPLOOM_INLINE void bias_activation(Row& row) {
   row.load();
-  row.produce([&](auto& at) { at.write(kOut, dropped(row, at, activate_biased(row, at).value)); });
+  const auto dropped = dropout_of(row);
+  row.produce([&](auto& at) { at.write(kOut, dropped(at, activate_biased(row, at).value)); });
 }
 
 template <class Row>
 WARPLOOM_INLINE void bias_activation_gradient(Row& row) {
   row.load();
+  const auto dropped = dropout_of(row);
   row.produce([&](auto& at) {
-    auto dx = dropped(row, at, at.read(kGrad));
+    auto dx = dropped(at, at.read(kGrad));
     if (row.has(kX)) dx *= activate_biased(row, at).slope;
     if (row.has(kOutX)) at.write(kOutX, dx);
     if (row.has(kBiasGrad)) at.add_to(kBiasGrad, dx);
@@ -42,14 +47,18 @@ WARPLOOM_INLINE void gate(Row& row) {
   row.produce([&](auto& at) { at.write(kOut, row.activate(at.read(kX)).value * at.read(kY)); });
 }
 
+/// kWeightGrad and kBiasGrad sum the gradients of kX and kY, before those are rounded.
 template <class Row>
 WARPLOOM_INLINE void gate_gradient(Row& row) {
   row.load();
   row.produce([&](auto& at) {
     const auto gate = row.activate(at.read(kX));
     const auto y = at.read(kY), gradient = at.read(kGrad);
-    at.write(kOutX, gradient * y * gate.slope);
-    at.write(kOutY, gradient * gate.value);
+    const auto dx = gradient * y * gate.slope, dy = gradient * gate.value;
+    at.write(kOutX, dx);
+    at.write(kOutY, dy);
+    if (row.has(kWeightGrad)) at.add_to(kWeightGrad, dx);
+    if (row.has(kBiasGrad)) at.add_to(kBiasGrad, dy);
     if (row.has(kOut)) at.write(kOut, gate.value * y);
   });
 }

@@ -24,6 +24,9 @@ constexpr int kRowOps = static_cast<int>(RowOp::kAddRows) + 1;
 
 /// Whether an op reduces over its row. Any other may be given a strip of the columns.
 WARPLOOM_INLINE constexpr bool needs_whole_row(RowOp op) { return op <= RowOp::kCrossEntropy; }
+WARPLOOM_INLINE constexpr bool activates(RowOp op) {
+  return op >= RowOp::kBiasActivation && op <= RowOp::kGateGradient;
+}
 
 /// What a GPU kernel is specialised to, besides its operands' dtypes.
 struct RowVariant {
@@ -120,6 +123,10 @@ struct RowProblem {
   DropoutRate dropout{};
   RowLosses loss{};
   RowIndex index{};
+
+  WARPLOOM_INLINE constexpr bool sums_rows() const {
+    return operands[kWeightGrad].present() || operands[kBiasGrad].present();
+  }
 
   WARPLOOM_INLINE constexpr RowCoordinates locate(int row, int axis_count) const {
     RowCoordinates found{};

@@ -22,14 +22,15 @@ struct Partition {
   /// Hands each exponential, relative to `own_peak`, to `observe`.
   template <class Segment, class Score, class Observe>
   WARPLOOM_INLINE void absorb(Segment& segment, const Score& score, const Observe& observe) {
-    Value peak = own_peak, total{};
+    Value peak = own_peak;
+    typename Row::Sum total{};
     segment.for_each([&](auto& at) { peak = Row::maximum(score(at), peak); });
     segment.for_each([&](auto& at) {
       const Value weight = exponential<Row>(score(at) - peak);
       total += weight;
       observe(at, weight);
     });
-    own_total = own_total * exponential<Row>(own_peak - peak) + total;
+    own_total = own_total * exponential<Row>(own_peak - peak) + Value(total);
     own_peak = peak;
   }
 
@@ -83,15 +84,14 @@ WARPLOOM_INLINE void softmax(Row& row) {
       if (!logarithm) at.kept() = weight;
     });
   });
-  const float peak = row.max(partition.own_peak);
-  const Value share = partition.share(peak);
-  const float total = row.sum(partition.own_total * share)[0];
+  const Totals<2> whole = row.join(partition.own_peak, partition.own_total);
+  const float peak = whole[0], total = whole[1];
 
   if (logarithm) {
     const float log_total = total == 0 ? 0 : Row::log(total);
     row.produce([&](auto& at) { at.write(kOut, score(at) - peak - log_total); });
   } else {
-    const Value factor = share * (total == 0 ? 0 : 1 / total);
+    const Value factor = partition.share(peak) * (total == 0 ? 0 : 1 / total);
     const auto weight = [&](auto& at) { return exponential<Row>(score(at) - partition.own_peak); };
     row.produce([&](auto& at) { at.write(kOut, at.recall(weight) * factor); });
   }
@@ -104,7 +104,8 @@ WARPLOOM_INLINE void softmax_gradient(Row& row) {
   const Visibility<Row> visible(row);
   if (row.variant().logarithm) {
     row.load();
-    Value gradients{}, alive{};
+    typename Row::Sum gradients{};
+    Value alive{};
     row.for_each([&](auto& at) {
       gradients += at.read(kGrad);
       alive = at.inside(at.read(kX), -Row::infinity()) == -Row::infinity() ? alive : Value{} + 1.F;
@@ -116,7 +117,7 @@ WARPLOOM_INLINE void softmax_gradient(Row& row) {
     });
   } else {
     row.load(visible.end());
-    Value products{};
+    typename Row::Sum products{};
     row.for_each(
         [&](auto& at) { products += visible.filter(at, at.read(kX) * at.read(kGrad), 0); });
     const float mean = row.sum(products)[0];
@@ -124,67 +125,6 @@ WARPLOOM_INLINE void softmax_gradient(Row& row) {
       at.write(kOutX, visible.filter(at, at.read(kX) * (at.read(kGrad) - mean), 0.F));
     });
   }
-}
-
-/// A row's class, which counts unless it is ignored or out of range.
-struct RowClass {
-  int column;
-  bool ignored, counts;
-
-  WARPLOOM_INLINE RowClass(const RowProblem& problem, int row) {
-    const i64 given = problem.loss.classes[row];
-    column = static_cast<int>(given);
-    ignored = given == problem.loss.ignored_class;
-    counts = !ignored && given >= 0 && given < problem.width;
-  }
-};
-
-/// Of the logits in kX. A class out of range gives a NaN loss.
-template <class Row>
-WARPLOOM_INLINE void cross_entropy(Row& row) {
-  using Value = typename Row::Value;
-  const RowLosses& loss = row.problem().loss;
-  const RowClass target(row.problem(), row.number());
-  row.load();
-  const float chosen = target.counts ? row.peek(kX, target.column) : 0;
-  const float anchor = chosen > kLowestFloat ? chosen : 0;  // Keeps a sum of large logits exact.
-  Partition<Row> partition;
-  Value offsets{};
-  row.for_each_segment([&](auto& segment) {
-    partition.absorb(
-        segment, [](auto& at) { return at.inside(at.read(kX), -Row::infinity()); },
-        [&](auto& at, Value) { offsets += at.inside(at.read(kX) - anchor, 0.F); });
-  });
-  const float peak = row.max(partition.own_peak);
-  const float total = row.sum(partition.own_total * partition.share(peak))[0];
-  float gap = peak - chosen;
-  if (row.variant().smoothed) {
-    const float mean_offset = row.sum(offsets)[0] * row.problem().inverse_width;
-    gap = (1 - loss.smoothing) * gap + loss.smoothing * (peak - anchor - mean_offset);
-  }
-  if (!row.leads()) return;
-  const float uncounted = target.ignored ? 0 : Row::infinity() * 0;
-  loss.losses[row.number()] = target.counts ? gap + Row::log(total) : uncounted;
-  loss.statistics[row.number()] = {peak, 1 / total};
-}
-
-/// From the logits in kX, into kOutX.
-template <class Row>
-WARPLOOM_INLINE void cross_entropy_gradient(Row& row) {
-  using Value = typename Row::Value;
-  const RowLosses& loss = row.problem().loss;
-  row.load();
-  const RowClass target(row.problem(), row.number());
-  const RowLosses::Statistics statistics = loss.statistics[row.number()];
-  const float gradient = loss.gradients != nullptr ? loss.gradients[row.number()] : 1;
-  const float elsewhere = loss.smoothing * row.problem().inverse_width;
-  const Value of_others = Value{} + elsewhere, of_class = of_others + (1 - loss.smoothing);
-  row.produce([&](auto& at) {
-    const Value wanted = at.column() == target.column ? of_class : of_others;
-    const Value weight = exponential<Row>(at.read(kX) - statistics.peak);
-    const Value dx = (weight * statistics.inverse_total - wanted) * gradient;
-    at.write(kOutX, target.counts ? dx : Value{});
-  });
 }
 
 }  // namespace warploom

@@ -17,21 +17,21 @@ WARPLOOM_INLINE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-/// Also orders every access to memory before it.
-WARPLOOM_INLINE void synchronise_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+/// The two halves of meet_cluster().
+WARPLOOM_INLINE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
+WARPLOOM_INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-/// Reads the same shared variable of block `rank`, which must not have exited.
-WARPLOOM_INLINE float load_from_block(int rank, const float& variable) {
-  float value;
+/// Writes the same shared variable of block `rank`, and counts 4 bytes at its barrier.
+WARPLOOM_INLINE void send_to_block(int rank, float& variable, float value, Barrier& barrier) {
   asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2;"
-      " ld.shared::cluster.f32 %0, [remote]; }"
-      : "=f"(value)
-      : "r"(shared_address(&variable)), "r"(rank)
+      "{ .reg .b32 to, signal; mapa.shared::cluster.u32 to, %0, %3;"
+      " mapa.shared::cluster.u32 signal, %2, %3;"
+      " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %1, [signal]; }" ::"r"(
+          shared_address(&variable)),
+      "f"(value), "r"(barrier.address()), "r"(rank)
       : "memory");
-  return value;
 }
 
 /// Arrives at the same barrier of block `rank`, which must not have exited.

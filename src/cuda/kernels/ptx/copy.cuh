@@ -50,6 +50,12 @@ WARPLOOM_INLINE void load_shared_floats(float* four, u32 address) {
                : "r"(address));
 }
 
+WARPLOOM_INLINE void load_shared_words(u32* four, u32 address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+               : "r"(address));
+}
+
 WARPLOOM_INLINE void store_shared_word(u32 address, u32 word) {
   asm volatile("st.shared.b32 [%0], %1;" : : "r"(address), "r"(word));
 }

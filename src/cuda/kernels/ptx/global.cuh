@@ -6,7 +6,7 @@
 
 namespace warploom {
 
-/// Keeps its order among loads and stores. Hints to bypass L1 or to evict early cost bandwidth.
+/// Keeps its order among loads and stores. Cache hints slow a kernel that also writes.
 template <int kBytes>
 WARPLOOM_INLINE void load_global(u32* words, const void* from) {
   if constexpr (kBytes == 16) {
@@ -22,6 +22,15 @@ WARPLOOM_INLINE void load_global(u32* words, const void* from) {
   } else {
     asm volatile("ld.global.u8 %0, [%1];" : "=r"(words[0]) : "l"(from));
   }
+}
+
+/// 16 bytes that L2 will evict first. A kernel that only reads then leaves the cache as it was.
+WARPLOOM_INLINE void load_global_once(u32* words, const void* from) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from), "l"(policy));
 }
 
 /// For data that the kernel never writes. The compiler may move the load, or drop it.

@@ -10,6 +10,12 @@ WARPLOOM_INLINE constexpr int bytes_of(int dtype) {
   return dtype == 0 ? 4 : dtype == kBoolOperand ? 1 : 2;
 }
 
+enum class Load : u8 {
+  kOrdered,   ///< Among the other loads and stores.
+  kOnce,      ///< The same, of data that L2 should give up first.
+  kConstant,  ///< Of data that the kernel never writes.
+};
+
 /// kLanes adjacent elements, in registers as they lie in memory. Every `dtype` below is a constant
 /// once inlined, so one branch remains, and only the words that it uses.
 template <int kLanes>
@@ -20,13 +26,49 @@ class Piece {
     for (u32& word : words_) word = 0;
   }
 
+  template <Load kHow = Load::kOrdered>
   WARPLOOM_INLINE void load(int dtype, const char* from) {
-    in_moves(dtype, [&]<int kBytes>(int i) { load_global<kBytes>(words_ + 4 * i, from + 16 * i); });
+    in_moves(dtype, [&]<int kBytes>(int i) { move<kHow, kBytes>(4 * i, from + 16 * i); });
   }
-  WARPLOOM_INLINE void load_shared_row(int dtype, const char* from) {
-    in_moves(dtype,
-             [&]<int kBytes>(int i) { load_constant<kBytes>(words_ + 4 * i, from + 16 * i); });
+
+  /// For a piece that is not aligned: loads the aligned moves that it straddles, which reach up to
+  /// kLanes elements to either side. Then `settle` must follow.
+  template <Load kHow = Load::kOrdered>
+  WARPLOOM_INLINE void load_around(int dtype, const char* from) {
+    from -= misalignment(dtype, from);
+    in_moves<1>(dtype,
+                [&]<int kBytes>(int i) { move<kHow, kBytes>(kBytes / 4 * i, from + kBytes * i); });
   }
+  WARPLOOM_INLINE void settle(int dtype, const char* from) {
+    drop_bytes(misalignment(dtype, from), bytes_of(dtype));
+  }
+
+  /// Moves everything down by `count` bytes: a multiple of `unit`, and less than 16.
+  WARPLOOM_INLINE void drop_bytes(int count, int unit) {
+#pragma unroll
+    for (int step = 2; step > 0; --step) {
+#pragma unroll
+      for (int i = 0; i + step < kWords; ++i) {
+        words_[i] = (count & 4 * step) != 0 ? words_[i + step] : words_[i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; unit < 4 && i + 1 < kWords; ++i) {
+      words_[i] = __funnelshift_r(words_[i], words_[i + 1], 8 * count);
+    }
+  }
+
+  /// Makes the compiler convert the elements anew, where it would keep them as floats.
+  WARPLOOM_INLINE void disguise(int dtype) {
+#pragma unroll
+    for (int i = 0; i < kLanes / 2; ++i) {
+      if (bytes_of(dtype) == 2) asm volatile("" : "+r"(words_[i]));
+    }
+  }
+
+  WARPLOOM_INLINE u32& word(int i) { return words_[i]; }
+  WARPLOOM_INLINE u32 word(int i) const { return words_[i]; }
+
   WARPLOOM_INLINE void store(int dtype, char* to) const {
     in_moves(dtype, [&]<int kBytes>(int i) { store_global<kBytes>(to + 16 * i, words_ + 4 * i); });
   }
@@ -52,21 +94,38 @@ class Piece {
   }
 
  private:
-  template <int kSize, class Move>
+  static constexpr int kWords = kLanes + 4;
+
+  static WARPLOOM_INLINE int misalignment(int dtype, const char* address) {
+    return reinterpret_cast<u64>(address) % lesser(bytes_of(dtype) * kLanes, 16);
+  }
+
+  template <Load kHow, int kBytes>
+  WARPLOOM_INLINE void move(int word, const char* from) {
+    if constexpr (kHow == Load::kConstant) {
+      load_constant<kBytes>(words_ + word, from);
+    } else if constexpr (kHow == Load::kOnce && kBytes == 16) {
+      load_global_once(words_ + word, from);
+    } else {
+      load_global<kBytes>(words_ + word, from);
+    }
+  }
+
+  template <int kSize, int kMore, class Move>
   static WARPLOOM_INLINE void in_moves_of(const Move& move) {
     constexpr int kBytes = lesser(kSize * kLanes, 16);
 #pragma unroll
-    for (int i = 0; i < kSize * kLanes / kBytes; ++i) move.template operator()<kBytes>(i);
+    for (int i = 0; i < kSize * kLanes / kBytes + kMore; ++i) move.template operator()<kBytes>(i);
   }
 
-  template <class Move>
+  template <int kMore = 0, class Move>
   static WARPLOOM_INLINE void in_moves(int dtype, const Move& move) {
-    if (bytes_of(dtype) == 4) return in_moves_of<4>(move);
-    if (bytes_of(dtype) == 2) return in_moves_of<2>(move);
-    in_moves_of<1>(move);
+    if (bytes_of(dtype) == 4) return in_moves_of<4, kMore>(move);
+    if (bytes_of(dtype) == 2) return in_moves_of<2, kMore>(move);
+    in_moves_of<1, kMore>(move);
   }
 
-  u32 words_[kLanes];
+  u32 words_[kWords];
 };
 
 }  // namespace warploom

@@ -1,22 +1,15 @@
 #pragma once
 
 #include "cuda/kernels/rowwise/activation.cuh"
-#include "cuda/kernels/rowwise/params.h"
-#include "cuda/kernels/rowwise/piece.cuh"
-#include "cuda/kernels/rowwise/team.cuh"
+#include "cuda/kernels/rowwise/holder.cuh"
 
 namespace warploom {
 
-/// The `Row` of core/portable/rowwise/ops.h. A team holds a segment of the row in its registers,
-/// kPieces pieces in each thread. Unless the kernel streams, that is all of the row or strip, so
-/// memory is read once, and all of a thread's loads are in flight together.
-class DeviceRow {
-  static constexpr int kPieceStep = kTeam * kLanes, kSegment = kPieces * kPieceStep;
-  static constexpr int kFirstResult = kOut, kResults = kSlots - kOut;
-  using Elements = Piece<kLanes>;
-
+/// The `Row` of core/portable/rowwise/ops.h.
+class DeviceRow : public RowHolder {
  public:
   using Value = float;
+  using Sum = float;
   using Math = DeviceMath<Either<kOutType != 0 && kOutXType != 0 && kOutYType != 0, Half, float>>;
 
   static WARPLOOM_INLINE float infinity() { return warploom::infinity(); }
@@ -36,89 +29,29 @@ class DeviceRow {
             kSmoothed,
             kDropout};
   }
-  static WARPLOOM_INLINE constexpr int dtype(int slot) {
-    constexpr int kTypes[kSlots] = {kXType,   kYType,    kGradType, kWeightType,     kBiasType,
-                                    kOutType, kOutXType, kOutYType, kWeightSumsType, kBiasSumsType};
-    return kTypes[slot];
-  }
-  static WARPLOOM_INLINE constexpr bool has(int slot) { return dtype(slot) != kAbsentOperand; }
-
-  /// One element of a piece. Results wait here, until the piece can be stored whole.
-  struct Place {
-    DeviceRow& row;
-    int piece, first_column, lane;
-    Elements shared_rows[2];
-    float results[kResults][kLanes];
-
-    WARPLOOM_INLINE int column() const { return first_column + lane; }
-    WARPLOOM_INLINE float read(Slot slot) const {
-      if (slot >= kWeight) return shared_rows[slot - kWeight].get(dtype(slot), lane);
-      return row.held_[slot][piece].get(dtype(slot), lane);
-    }
-    WARPLOOM_INLINE void write(Slot slot, float value) {
-      results[slot - kFirstResult][lane] = value;
-    }
-    WARPLOOM_INLINE void add_to(Slot slot, float value) {
-      if (kStreams) return write(slot, value);
-      row.sums_[slot - kWeightGrad][piece][lane] += value;
-    }
-    static WARPLOOM_INLINE float inside(float value, float /*fill*/) { return value; }
-    WARPLOOM_INLINE float& kept() const { return row.kept_[piece][lane]; }
-    template <class Compute>
-    WARPLOOM_INLINE float recall(const Compute& again) {
-      return kStreams ? again(*this) : kept();
-    }
-    WARPLOOM_INLINE u32 random_bits() const {
-      const u32 first = first_column;
-      const DropoutStream::Draw draw =
-          row.stream_.draw(row.number_, first / kColumnsPerDraw + lane / kColumnsPerDraw);
-      const int within = kLanes == 1 ? first % kColumnsPerDraw : lane % kColumnsPerDraw;
-      return (within < 2 ? draw.near : draw.far) >> within % 2 * 16 & 0xffff;
-    }
-    static WARPLOOM_INLINE float rounded(Slot slot, float value) {
-      Piece<1> stored;
-      stored.set(dtype(slot), {value});
-      return stored.get(dtype(slot), 0);
-    }
-  };
+  static WARPLOOM_INLINE constexpr int dtype(int slot) { return type_of(slot); }
+  static WARPLOOM_INLINE constexpr bool has(int slot) { return is_present(slot); }
 
   struct Segment {
     DeviceRow& row;
 
     template <class Visit>
     WARPLOOM_INLINE void for_each(const Visit& visit) const {
-      row.visit_segment(visit, [](Place&) {});
+      row.visit_segment(visit, [](auto&) {});
     }
   };
 
-  /// `first_row` is also this team's row of the partial sums.
-  WARPLOOM_INLINE DeviceRow(const RowParams& params, int strip, int first_row)
-      : params_(params), origin_(strip * kSegment), sums_row_(first_row) {
-    if constexpr (kDropout) stream_ = DropoutStream(*problem().seed, 0, 0);
-  }
-
-  WARPLOOM_INLINE void move_to(int number) {
-    number_ = number;
-    coordinates_ = problem().locate(number, kAxes);
-#pragma unroll
-    for (int& outer : outers_) outer = coordinates_.along[0];
-  }
-
-  WARPLOOM_INLINE const RowProblem& problem() const { return params_.problem; }
-  WARPLOOM_INLINE int number() const { return number_; }
-  WARPLOOM_INLINE int outer() const { return coordinates_.along[0]; }
-  WARPLOOM_INLINE bool leads() const { return team_.member() == 0; }
-  WARPLOOM_INLINE void redirect(Slot slot, int outer) { outers_[slot] = outer; }
+  using RowHolder::RowHolder;
 
   WARPLOOM_INLINE void load() { load(problem().width); }
   WARPLOOM_INLINE void load(int end) {
-    readable_ = kCausal ? lesser(end, problem().width) : problem().width;
-    if constexpr (!kStreams) hold_segment();
-    if constexpr (kPrefetches) prefetch_next_row();
+    hold(end);
+    // Only now, so that the row's loads need not wait for the seed's.
+    if (kDropout && is_first_row()) stream_ = DropoutStream(*problem().seed, 0, 0);
   }
   WARPLOOM_INLINE float peek(Slot slot, int column) const {
     Piece<1> element;
-    element.load(dtype(slot), address(slot, column));
+    element.load(dtype(slot), along(slot, start_of(slot), column));
     return element.get(dtype(slot), 0);
   }
 
@@ -126,7 +59,7 @@ class DeviceRow {
   WARPLOOM_INLINE void for_each_segment(const Visit& visit) {
     Segment segment{*this};
     if constexpr (kStreams) {
-      for (origin_ = 0; origin_ < problem().width; origin_ += kSegment) {
+      for (origin_ = 0; origin_ < (problem().width & -kLanes); origin_ += kSegment) {
         hold_segment();
         visit(segment);
       }
@@ -138,145 +71,119 @@ class DeviceRow {
   WARPLOOM_INLINE void for_each(const Visit& visit) {
     for_each_segment([&](Segment& segment) { segment.for_each(visit); });
   }
-  template <class Compute>
-  WARPLOOM_INLINE void keep(const Compute& compute) {
-    if constexpr (!kStreams) for_each([&](Place& at) { at.kept() = compute(at); });
-  }
   template <class Visit>
   WARPLOOM_INLINE void produce(const Visit& visit) {
-    for_each_segment([&](Segment&) { visit_segment(visit, [&](Place& at) { store(at); }); });
+    for_each_segment([&](Segment&) { visit_segment(visit, [&](auto& at) { store(at); }); });
   }
+  WARPLOOM_INLINE void clear() {
+    produce([](auto& at) { at.write(kOut, 0); });
+  }
+  static WARPLOOM_INLINE bool try_copy() { return false; }
 
   template <class... Values>
   WARPLOOM_INLINE Totals<sizeof...(Values)> sum(Values... values) {
     Totals<sizeof...(Values)> totals{{values...}};
-    team_.reduce(totals, [](float a, float b) { return a + b; });
+    team_.reduce(totals, [](auto& parts, const auto& across) {
+#pragma unroll
+      for (float& part : parts.values) part = across(part, [](float a, float b) { return a + b; });
+    });
     return totals;
   }
-  WARPLOOM_INLINE float max(float value) {
-    Totals<1> peak{{value}};
-    team_.reduce(peak, [](float a, float b) { return fmaxf(a, b); });
-    return peak[0];
+  WARPLOOM_INLINE Totals<2> join(float own_peak, float own_total) {
+    Totals<2> whole{{own_peak, own_total}};
+    team_.reduce(whole, [](Totals<2>& part, const auto& across) {
+      const float peak = across(part[0], [](float a, float b) { return fmaxf(a, b); });
+      const float total = __fmul_rn(part[1], fast_exp(part[0] - peak));
+      part = {{peak, across(total, [](float a, float b) { return a + b; })}};
+    });
+    return whole;
   }
 
-  /// After the team's last row.
-  WARPLOOM_INLINE void finish() {
+  /// After the team's last row, if it had any. Teams that share a block first add up their sums.
+  WARPLOOM_INLINE void store_sums(bool had_rows) {
 #pragma unroll
-    for (int slot = kWeightGrad; slot < kSlots; ++slot) {
-      if (kStreams || !has(slot)) continue;
-      for_each_piece(problem().width, [&](int piece, int column) {
-        store_floats(partial_sums(slot, column), sums_[slot - kWeightGrad][piece]);
-      });
+    for (int sum = 0; sum < kRowSums; ++sum) {
+      if (kStreams || !has(kWeightGrad + sum)) continue;
+      if constexpr (kTeamsInBlock == 1) {
+        spill_sums(sum, partial_sums(sum, first_row_));
+      } else {
+        __shared__ alignas(16) float of_teams[kTeamsInBlock][kSegment + kLanes];
+        __syncthreads();
+        if (had_rows) spill_sums(sum, of_teams[threadIdx.x / kTeam]);
+        __syncthreads();
+        const int teams = lesser<int>(kTeamsInBlock, params_.row_step - blockIdx.x * kTeamsInBlock);
+        for (int column = threadIdx.x; column < problem().width; column += kThreads) {
+          float total = 0;
+          for (int team = 0; team < teams; ++team) total += of_teams[team][column];
+          partial_sums(sum, blockIdx.x)[column] = total;
+        }
+      }
     }
-    team_.part();
   }
 
  private:
-  template <class Visit>
-  WARPLOOM_INLINE void for_each_piece(int end, const Visit& visit) const {
-    const int first = origin_ + team_.member() * kLanes;
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      if (first < end - piece * kPieceStep) visit(piece, first + piece * kPieceStep);
-    }
-  }
-
-  WARPLOOM_INLINE char* address(int slot, i64 row_offset, int column) const {
-    const RowOperand& operand = problem().operands[slot];
-    const i64 offset = row_offset + (kAdjacent ? column : column * operand.step);
-    return static_cast<char*>(operand.data) + offset * bytes_of(dtype(slot));
-  }
-  WARPLOOM_INLINE char* address(int slot, int column) const {
-    return address(slot, problem().operands[slot].offset(kAxes, coordinates_, outers_[slot]),
-                   column);
-  }
-  WARPLOOM_INLINE char* partial_sums(int slot, int column) const {
-    float* sums = params_.partial_sums[slot - kWeightGrad];
-    return reinterpret_cast<char*>(sums + i64{sums_row_} * problem().width + column);
-  }
-
-  WARPLOOM_INLINE void hold_segment() {
-#pragma unroll
-    for (int slot = 0; slot < kRowInputs; ++slot) {
-      if (!has(slot)) continue;
-#pragma unroll
-      for (Elements& piece : held_[slot]) piece.clear();
-      for_each_piece(readable_, [&](int piece, int column) {
-        held_[slot][piece].load(dtype(slot), address(slot, column));
-      });
-    }
-  }
-
-  /// Keeps memory busy while the team works on this row, at no cost in registers.
-  WARPLOOM_INLINE void prefetch_next_row() const {
-    if (problem().rows - number_ <= params_.row_step) return;
-    const RowCoordinates next = problem().locate(number_ + params_.row_step, kAxes);
-#pragma unroll
-    for (int slot = 0; slot < kRowInputs; ++slot) {
-      if (!has(slot)) continue;
-      const i64 offset = problem().operands[slot].offset(kAxes, next, next.along[0]);
-      if (__CUDA_ARCH__ >= 900 && kLanes * bytes_of(dtype(slot)) >= 16) {
-        const int columns = lesser(problem().width - origin_, +kSegment);
-        if (leads())
-          prefetch_to_l2(address(slot, offset, origin_), columns * bytes_of(dtype(slot)));
-      } else {
-        for_each_piece(problem().width,
-                       [&](int, int column) { prefetch_to_l2(address(slot, offset, column)); });
-      }
-    }
-  }
-
   template <class Visit, class Finish>
   WARPLOOM_INLINE void visit_segment(const Visit& visit, const Finish& finish) {
-    for_each_piece(problem().width, [&](int piece, int column) {
-      Place at{*this, piece, column};
+    // Or the compiler would keep in registers what the last pass read from shared memory.
+    if constexpr (kStages > 0) __syncwarp(__activemask());
+    for_each_part([&]<class Part>(Part& part) {
+      for_each_piece(part, [&](int piece) {
+        Place<Part> at{part, piece, column_of(part, piece)};
 #pragma unroll
-      for (int slot = kWeight; slot < kOut; ++slot) {
-        if (!has(slot)) continue;
-        at.shared_rows[slot - kWeight].load_shared_row(dtype(slot), address(slot, 0, column));
-      }
+        for (int slot = 0; slot < kOut; ++slot) {
+          if (has(slot)) fetch(at, slot);
+        }
+        if constexpr (kDropout) at.draw(stream_, number());
 #pragma unroll
-      for (int lane = 0; lane < kLanes; ++lane) {
-        at.lane = lane;
-        visit(at);
-      }
-      finish(at);
+        for (int lane = 0; lane < Part::kWide; ++lane) {
+          at.lane = lane;
+          visit(at);
+        }
+        finish(at);
+      });
     });
   }
 
-  static WARPLOOM_INLINE void store_floats(char* to, const float (&values)[kLanes], int type = 0) {
-    Elements stored;
-    stored.set(type, values);
-    stored.store(type, to);
-  }
-
-  WARPLOOM_INLINE void store(Place& at) const {
+  template <class Part>
+  WARPLOOM_INLINE void store(Place<Part>& at) const {
 #pragma unroll
     for (int slot = kOut; slot < kSlots; ++slot) {
       if (!has(slot)) continue;
-      float(&values)[kLanes] = at.results[slot - kFirstResult];
+      auto& values = at.results[slot - kOut];
       if (slot < kWeightGrad) {
-        store_floats(address(slot, at.first_column), values, dtype(slot));
+        Piece<Part::kWide> stored;
+        stored.set(dtype(slot), values);
+        stored.store(dtype(slot), address(at.part, at.piece, slot));
       } else if (kStreams) {
-        Elements earlier;
-        earlier.clear();
-        if (number_ != sums_row_) earlier.load(0, partial_sums(slot, at.first_column));
+        float* sums = aligned(partial_sums(slot - kWeightGrad, first_row_) + at.first_column);
 #pragma unroll
-        for (int lane = 0; lane < kLanes; ++lane) values[lane] += earlier.get(0, lane);
-        store_floats(partial_sums(slot, at.first_column), values);
+        for (int lane = 0; lane < Part::kWide; ++lane) {
+          if (!is_first_row()) values[lane] += sums[lane];
+        }
+#pragma unroll
+        for (int lane = 0; lane < Part::kWide; ++lane) sums[lane] = values[lane];
       }
     }
   }
 
-  const RowParams& params_;
-  Team<kTeam, kCluster> team_;
-  int origin_, sums_row_, number_, readable_;
-  RowCoordinates coordinates_;
-  int outers_[kSlots];
+  WARPLOOM_INLINE float* partial_sums(int sum, int row) const {
+    return params_.partial_sums[sum] + i64{row} * problem().width;
+  }
+  static WARPLOOM_INLINE float* aligned(float* sums) {
+    return static_cast<float*>(__builtin_assume_aligned(sums, kFringe == 0 && kLanes > 1 ? 16 : 4));
+  }
+  WARPLOOM_INLINE void spill_sums(int sum, float* row) {
+    for_each_part([&]<class Part>(Part& part) {
+      for_each_piece(part, [&](int piece) {
+        float* to = aligned(row + column_of(part, piece));
+#pragma unroll
+        for (int lane = 0; lane < Part::kWide; ++lane) to[lane] = part.sums[sum][piece][lane];
+      });
+    });
+  }
+
+  RowTeam team_;
   DropoutStream stream_;
-  Elements held_[kRowInputs][kPieces];
-  float kept_[kPieces][kLanes];
-  float sums_[kRowSums][kPieces][kLanes] = {};
 };
 
 }  // namespace warploom

@@ -14,41 +14,36 @@ class Team {
     return threadIdx.x % kSize;
   }
 
-  /// Every member gets the same bits, if `combine` is commutative.
-  template <int kCount, class Combine>
-  WARPLOOM_INLINE void reduce(Totals<kCount>& totals, const Combine& combine) {
+  WARPLOOM_INLINE Team() {
+    if constexpr (kBlocks > 1) {
+      if (threadIdx.x < 2) exchanges()[threadIdx.x].filled.init(1);
+      publish_barriers();
+      arrive_in_cluster();
+    }
+  }
+
+  /// `fold(totals, across)` combines the totals of a few members, by `across(value, combine)`. It
+  /// runs once for each level of the team. Every member gets the same bits.
+  template <int kCount, class Fold>
+  WARPLOOM_INLINE void reduce(Totals<kCount>& totals, const Fold& fold) {
     static_assert(kCount <= kMostValues);
-#pragma unroll
-    for (float& value : totals.values) value = across<lesser(kSize, kWarpSize)>(value, combine);
+    fold(totals, Across<lesser(kSize, kWarpSize)>{});
     if constexpr (kInBlock > kWarpSize) {
-      Exchange& exchange = next_exchange();
+      Exchange& exchange = exchanges()[turns_ % 2];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (lane() == 0) exchange.of_warps[i][threadIdx.x / kWarpSize] = totals[i];
       }
       __syncthreads();
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        totals.values[i] = across<kWarps>(exchange.of_warps[i][lane() % kWarps], combine);
-      }
+      for (int i = 0; i < kCount; ++i) totals.values[i] = exchange.of_warps[i][lane() % kWarps];
+      fold(totals, Across<kWarps>{});
       if constexpr (kBlocks > 1) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          if (threadIdx.x == 0) exchange.of_block[i] = totals[i];
-        }
-        synchronise_cluster();
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          const float theirs = load_from_block(lane() % kBlocks, exchange.of_block[i]);
-          totals.values[i] = across<kBlocks>(theirs, combine);
-        }
+        trade_with_cluster(exchange, totals);
+        fold(totals, Across<kBlocks>{});
       }
+      ++turns_;
     }
-  }
-
-  /// A block's shared memory must outlast its neighbours' reads.
-  static WARPLOOM_INLINE void part() {
-    if constexpr (kBlocks > 1) meet_cluster();
   }
 
  private:
@@ -56,28 +51,48 @@ class Team {
   static constexpr int kMostValues = 4;
 
   struct Exchange {
-    float of_warps[kMostValues][kWarps], of_block[kMostValues];
+    Barrier filled;
+    float of_warps[kMostValues][kWarps], of_blocks[kMostValues][kBlocks];
   };
 
   /// Two take turns, so that one barrier a reduction is enough.
-  WARPLOOM_INLINE Exchange& next_exchange() {
-    __shared__ Exchange exchanges[2];
-    return exchanges[turn_ ^= 1];
+  static WARPLOOM_INLINE Exchange* exchanges() {
+    __shared__ Exchange both[2];
+    return both;
+  }
+
+  /// Leaves each lane with the totals of one block. Blocks send and never fetch, so they need no
+  /// fence, and may exit without meeting again.
+  template <int kCount>
+  WARPLOOM_INLINE void trade_with_cluster(Exchange& exchange, Totals<kCount>& totals) const {
+    if (turns_ == 0) wait_for_cluster();
+    if (threadIdx.x == 0) exchange.filled.arrive_and_expect(kBlocks * sizeof(totals));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float& mine = exchange.of_blocks[i][blockIdx.x % kBlocks];
+      if (threadIdx.x < kBlocks) send_to_block(threadIdx.x, mine, totals[i], exchange.filled);
+    }
+    exchange.filled.wait(turns_ / 2 % 2);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) totals.values[i] = exchange.of_blocks[i][lane() % kBlocks];
   }
 
   /// The teams of a warp go their own ways, so each shuffles under a mask of its own.
-  template <int kRun, class Combine>
-  static WARPLOOM_INLINE float across(float value, const Combine& combine) {
-    u32 members = kAllLanes;
-    if constexpr (kSize < kWarpSize) members = ((1u << kSize) - 1) << (lane() - member());
+  template <int kRun>
+  struct Across {
+    template <class Combine>
+    WARPLOOM_INLINE float operator()(float value, const Combine& combine) const {
+      u32 members = kAllLanes;
+      if constexpr (kSize < kWarpSize) members = ((1u << kSize) - 1) << (lane() - member());
 #pragma unroll
-    for (int step = 1; step < kRun; step *= 2) {
-      value = combine(value, __shfl_xor_sync(members, value, step));
+      for (int step = 1; step < kRun; step *= 2) {
+        value = combine(value, __shfl_xor_sync(members, value, step));
+      }
+      return value;
     }
-    return value;
-  }
+  };
 
-  int turn_ = 0;
+  u32 turns_ = 0;
 };
 
 }  // namespace warploom
