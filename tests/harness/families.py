@@ -20,7 +20,7 @@ import warploom as wl
 from harness.caches import Decoding
 from harness.cases import Case
 from harness.run import both_passes, forward, options_of, placed
-from warploom.ops import eight_bit
+from warploom.ops import eight_bit, int4
 
 HOPPER, MMA = "hopper", "mma"
 
@@ -75,7 +75,7 @@ def merge(outs, lses):
 
 
 def int4_linear(x, weight):
-    return wl.quant.QuantizedLinear.from_weight(weight, kind="int4", group_size=64)(x)
+    return int4.linear(x, int4.quantize(weight, group_size=64), None, len(weight))
 
 
 def append(q, k, v):
