@@ -12,15 +12,14 @@ namespace {
 
 using namespace int4;
 
-constexpr int kFirstArchitecture = 80, kHopper = 90;
+constexpr int kFirstArchitecture = 80;
 constexpr int kMostFloat32Rows = 16;
 constexpr int kAlignedInputs = 8, kBoxInputs = 64;
 
 void require_support(const Queue& queue) {
   const Gpu& gpu = queue.gpu();
-  require(
-      queue.context().settings.gpu_backend != GpuBackend::kHopper || gpu.architecture == kHopper,
-      "int4: the hopper back end is forced, but this GPU is sm_", gpu.architecture);
+  require(queue.context().settings.gpu_backend != GpuBackend::kHopper || has_wgmma(gpu),
+          "int4: the hopper back end is forced, but this GPU is sm_", gpu.architecture);
   if (gpu.architecture < kFirstArchitecture) {
     fail<Unsupported>("int4: this GPU is sm_", gpu.architecture, ", and our kernels need sm_",
                       kFirstArchitecture, " or newer");
@@ -71,8 +70,7 @@ void add_tensor_maps(Queue& queue, Params& params, const Int4Tiling& tiling) {
                         .rank = 3,
                         .sizes = {kStripOutputs, wide(panel_lines), wide(weight.panels())},
                         .byte_strides = {kLineBytes, wide(panel_lines * kLineBytes)},
-                        .box = {kStripOutputs, narrow(block_lines * tiling.teams),
-                                narrow(tiling.strips / kRowLines)}});
+                        .box = {kStripOutputs, narrow(block_lines), kStrips / kRowLines}});
 }
 
 Kernel kernel_of(const Linear& call, const Int4Tiling& tiling) {
@@ -87,9 +85,6 @@ Kernel kernel_of(const Linear& call, const Int4Tiling& tiling) {
   return kernel.with({{"kDType", call.dtype},
                       {"kGroupSize", call.weight.group_size},
                       {"kRows", tiling.rows},
-                      {"kStrips", tiling.strips},
-                      {"kTeams", tiling.teams},
-                      {"kResident", tiling.resident},
                       {"kStages", tiling.stages},
                       {"kSharedBytes", tiling.shared_bytes}});
 }
@@ -103,7 +98,7 @@ void multiply(Queue& queue, const Linear& call) {
   Params params{};
   params.linear = call;
   params.row_tiles = tiling.row_tiles(call), params.output_tiles = tiling.output_tiles(call);
-  params.splits = tiling.splits, params.steps = tiling.steps(call);
+  params.splits = tiling.splits;
   params.tickets = static_cast<int>(tickets);
   params.aligned_out =
       has_runs(call.out, call.weight.outputs, kThreadOutputs, static_cast<DType>(call.dtype));
@@ -112,12 +107,12 @@ void multiply(Queue& queue, const Linear& call) {
                                             kBlockOutputs);
   }
   const bool on_hopper = tiling.kernel == Int4Kernel::kHopper;
-  if (on_hopper && params.steps > 0) add_tensor_maps(queue, params, tiling);
+  if (on_hopper && call.weight.inputs > 0) add_tensor_maps(queue, params, tiling);
 
-  const i64 resident = i64{queue.gpu().multiprocessors} * tiling.resident;
+  const i64 multiprocessors = queue.gpu().multiprocessors;
   queue.launch(kernel_of(call, tiling),
-               {.blocks = on_hopper ? lesser(tickets, resident) : tickets,
-                .threads = tiling.threads(),
+               {.blocks = on_hopper ? lesser(tickets, multiprocessors) : tickets,
+                .threads = tiling.threads,
                 .shared_bytes = tiling.shared_bytes,
                 .overlaps_previous = true},
                params);

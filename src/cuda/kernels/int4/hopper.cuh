@@ -9,8 +9,7 @@
 
 namespace warploom::int4 {
 
-using Meeting = SharedArray<TeamSums, (kTeams > 1 ? 1 : 0), RingBarriers>;
-using Stages = Ring<Stage, kStages, BeforeRings<Meeting>>;
+using Stages = Ring<Stage, kStages, BeforeRings<RingBarriers>>;
 static_assert(Stages::kEnd <= kSharedBytes && kStrips % kGroupWarps == 0);
 
 /// TMA reads zeros beyond the last input, row and panel.
@@ -26,10 +25,10 @@ WARPLOOM_INLINE void produce(const Params& params) {
       const Stage& to = stages.slot();
       const Barrier& full = stages.promise(sizeof(to.x) + sizeof(to.lines));
       load_box(shared_address(to.lines), params.weight_map,
-               {0, step * Stage::kPanelLines, work.output_tile * kPanels}, full, eviction);
+               {0, step * kBlockLines, work.output_tile * kPanels}, full, eviction);
 #pragma unroll
       for (int panel = 0; panel < to.x.kPanels; ++panel) {
-        const int input = step * Stage::kInputs + panel * kPanelColumns;
+        const int input = step * kBlockInputs + panel * kPanelColumns;
         load_box(to.x.panel(panel), params.x_map, Coordinates<3>{input, work.row_tile * kRows, 0},
                  full);
       }
@@ -52,7 +51,7 @@ class Consumer {
       wgmma_wait<0>();
       for (auto& half : strip_.sums) pin(half);
       released_.release();
-      strip_.finish(params, work, Meeting::at(0));
+      strip_.finish(params, work);
     }
   }
 
@@ -71,7 +70,7 @@ class Consumer {
       for (Weights& half : weights) {
         for (u32& pair : half.pairs) asm volatile("" : "+r"(pair)::"memory");
       }
-      start_chunk(weights, stage.x.view<kRows, kChunkInputs>(0, strip_.column_of_chunk(chunk)));
+      start_chunk(weights, stage.x.view<kRows, kChunkInputs>(0, chunk * kChunkInputs));
       wgmma_wait<1>();
       if (chunk == 0) released_.release(follows_another);
     }
@@ -98,12 +97,12 @@ class Consumer {
   Weights weights_[2][kHalves];
 };
 
-extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize + producer_threads(kRows), kResident)
+extern "C" __global__ void __launch_bounds__(kStrips* kWarpSize + producer_threads(kRows), 1)
     int4_linear_hopper(const __grid_constant__ Params params) {
   constexpr bool kLendsRegisters = producer_threads(kRows) == kGroupThreads;
   if (threadIdx.x == 0) {
     prefetch(params.weight_map), prefetch(params.x_map);
-    Stages::init(1, kWarps);
+    Stages::init(1, kStrips);
     publish_barriers();
   }
   __syncthreads();
@@ -111,9 +110,9 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize + producer_thread
   let_next_kernel_start();
 
   const int warp = warp_index();
-  if (warp >= kWarps) {
+  if (warp >= kStrips) {
     if constexpr (kLendsRegisters) shrink_registers_to<40>();
-    if (warp == kWarps && elect_one()) produce(params);
+    if (warp == kStrips && elect_one()) produce(params);
   } else {
     if constexpr (kLendsRegisters) grow_registers_to<232>();
     Consumer(warp).run(params);

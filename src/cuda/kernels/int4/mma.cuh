@@ -9,11 +9,10 @@
 
 namespace warploom::int4 {
 
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kThreads = kStrips * kWarpSize;
 
 using Stages = SharedArray<Stage, kStages>;
-using Meeting = SharedArray<TeamSums, 1>;  // In the stages' place.
-static_assert(Stages::kEnd <= kSharedBytes && (kTeams == 1 || Meeting::kEnd <= kSharedBytes));
+static_assert(Stages::kEnd <= kSharedBytes);
 
 /// Copies one step after another, with zeros beyond the last input, row and panel.
 class Loader {
@@ -21,12 +20,11 @@ class Loader {
   WARPLOOM_INLINE Loader(const Linear& linear, const Work& work) : step_(work.steps.begin) {
     const Weight& weight = linear.weight;
     const int panel = work.output_tile * kPanels + threadIdx.x / kPanelThreads;
-    const int first_block = step_ * kTeams;
-    pieces_ = reinterpret_cast<const uint4*>(weight.block(panel, first_block)) + own_piece();
-    const int blocks = panel < weight.panels() ? weight.panel_blocks() - first_block : 0;
-    pieces_left_ = blocks * kBlockLines * Stage::kLinePieces - own_piece();
+    pieces_ = reinterpret_cast<const uint4*>(weight.block(panel, step_)) + own_piece();
+    const int blocks = panel < weight.panels() ? weight.panel_blocks() - step_ : 0;
+    pieces_left_ = blocks * kPanelPieces - own_piece();
 
-    const int row = work.row_tile * kRows + own_row(), input = step_ * Stage::kInputs + own_input();
+    const int row = work.row_tile * kRows + own_row(), input = step_ * kBlockInputs + own_input();
     x_ = static_cast<const Element*>(linear.x.data) + row * linear.x.row_stride + input;
     x_pass_ = kPassRows * linear.x.row_stride;
     rows_left_ = linear.rows - row, inputs_left_ = weight.inputs - input;
@@ -40,9 +38,9 @@ class Loader {
 
  private:
   static constexpr int kPanelThreads = kThreads / kPanels;
-  static constexpr int kPanelPieces = Stage::kPanelLines * Stage::kLinePieces;
+  static constexpr int kPanelPieces = kBlockLines * Stage::kLinePieces;
   static constexpr int kPieceInputs = sizeof(uint4) / sizeof(Element);
-  static constexpr int kRowThreads = Stage::kInputs / kPieceInputs;
+  static constexpr int kRowThreads = kBlockInputs / kPieceInputs;
   static constexpr int kPassRows = kThreads / kRowThreads;
 
   WARPLOOM_INLINE static u32 own_piece() { return threadIdx.x % kPanelThreads; }
@@ -50,8 +48,7 @@ class Loader {
   WARPLOOM_INLINE static u32 own_input() { return threadIdx.x % kRowThreads * kPieceInputs; }
 
   WARPLOOM_INLINE void start_weights(const Stage& to) {
-    const u32 line =
-        threadIdx.x / kPanelThreads * Stage::kPanelLines + own_piece() / Stage::kLinePieces;
+    const u32 line = threadIdx.x / kPanelThreads * kBlockLines + own_piece() / Stage::kLinePieces;
     // A pass covers a multiple of 8 lines, so the swizzle is the same in each.
     const u32 address = shared_address(&to.piece(line, own_piece() % Stage::kLinePieces));
 #pragma unroll
@@ -69,7 +66,7 @@ class Loader {
       start_copy(shared_address(&to.x.piece(first + own_row(), own_input())),
                  x_ + first / kPassRows * x_pass_, first < rows_left_ && inputs_left_ > 0);
     }
-    x_ += Stage::kInputs, inputs_left_ -= Stage::kInputs;
+    x_ += kBlockInputs, inputs_left_ -= kBlockInputs;
   }
 
   const uint4* pieces_;
@@ -84,7 +81,7 @@ WARPLOOM_INLINE void multiply_step(Strip& strip, const Stage& stage) {
   for (int chunk = 0; chunk < kBlockChunks; ++chunk) {
     Weights weights[kHalves];
     strip.dequantize(weights, chunk);
-    const int column = strip.column_of_chunk(chunk) + lane() / 8 * 8;
+    const int column = chunk * kChunkInputs + lane() / 8 * 8;
 #pragma unroll
     for (int row = 0; row < kRows; row += 8) {
       u32 x[4];
@@ -99,7 +96,7 @@ WARPLOOM_INLINE void multiply_step(Strip& strip, const Stage& stage) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResident)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     int4_linear_mma(const __grid_constant__ Params params) {
   const Work work(params, blockIdx.x);
   Loader loader(params.linear, work);
@@ -119,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     multiply_step(strip, Stages::at(full));
     free = full, full = full + 1 == kStages ? 0 : full + 1;
   }
-  strip.finish(params, work, Meeting::at(0));
+  strip.finish(params, work);
 }
 
 }  // namespace warploom::int4

@@ -3,17 +3,15 @@
 // What the two tensor-core kernels share. Both compute the transposed product, since only the left
 // operand can come from registers, and the right one may then be as narrow as 8 rows of x.
 //
-// A tile is kStrips strips of outputs by kRows rows. Each step brings one block for each of kTeams
-// teams of warps, whose sums meet at the end.
+// A tile is kStrips strips of outputs, one for each warp, by kRows rows. A step is one block deep.
 
 #include "cuda/kernels/int4/dequantizer.cuh"
 #include "cuda/kernels/int4/work.cuh"
-#include "cuda/kernels/ptx/barrier.cuh"
 #include "cuda/kernels/tile/swizzled_tile.cuh"
 
 namespace warploom::int4 {
 
-constexpr int kWarps = kStrips * kTeams, kPanels = kStrips / kRowLines;
+constexpr int kPanels = kStrips / kRowLines;
 constexpr int kBlockLines = block_rows(kGroupSize) * kRowLines;
 constexpr int kGroupChunks = kGroupSize / kChunkInputs;
 constexpr int kHalves = kStripOutputs / kFragmentRows;
@@ -21,19 +19,14 @@ constexpr int kHalves = kStripOutputs / kFragmentRows;
 /// One step's operands.
 struct Stage {
   static constexpr int kLinePieces = kLineBytes / sizeof(uint4);
-  static constexpr int kPanelLines = kTeams * kBlockLines, kLines = kPanels * kPanelLines;
-  static constexpr int kInputs = kTeams * kBlockInputs;
 
-  SwizzledTile<Element, kRows, kInputs> x;
-  uint4 lines[kLines][kLinePieces];  ///< [panel, team, row, strip], swizzled as x is.
+  SwizzledTile<Element, kRows, kBlockInputs> x;
+  uint4 lines[kPanels * kBlockLines][kLinePieces];  ///< [panel, row, strip], swizzled as x is.
 
   WARPLOOM_INLINE const uint4& piece(u32 line, u32 index) const {
     return lines[line][index ^ line % kLinePieces];
   }
 };
-
-/// The sums of all teams but the first, on their way to it.
-using TeamSums = float4[greater(kTeams - 1, 1)][kStrips][kRows / 4][kWarpSize];
 
 using Weights = PackedFragment<Element, kChunkInputs>;
 
@@ -43,12 +36,7 @@ class Strip {
  public:
   Fragment<kRows> sums[kHalves];
 
-  WARPLOOM_INLINE explicit Strip(int warp) : strip_(warp % kStrips), team_(warp / kStrips) {}
-
-  /// The column of Stage::x at which a chunk of this warp's block starts.
-  WARPLOOM_INLINE int column_of_chunk(int chunk) const {
-    return team_ * kBlockInputs + chunk * kChunkInputs;
-  }
+  WARPLOOM_INLINE explicit Strip(int warp) : strip_(warp) {}
 
   WARPLOOM_INLINE void clear() {
     for (auto& half : sums) half.clear();
@@ -56,7 +44,7 @@ class Strip {
 
   /// Fetches all of a block that this thread needs.
   WARPLOOM_INLINE void load(const Stage& stage) {
-    const u32 first = (strip_ / kRowLines * kTeams + team_) * kBlockLines + strip_ % kRowLines;
+    const u32 first = strip_ / kRowLines * kBlockLines + strip_ % kRowLines;
 #pragma unroll
     for (int chunk = 0; chunk < kBlockChunks; ++chunk) {
       const u32 line = first + lane() % kQuad * kRowLines;
@@ -81,30 +69,15 @@ class Strip {
     }
   }
 
-  /// All kWarps warps call it together.
-  WARPLOOM_INLINE void finish(const Params& params, const Work& work, TeamSums& meeting) {
-    if constexpr (kTeams > 1) {
-      meet_at<kWarps * kWarpSize>(1);  // Whoever used that memory is done.
-      if (team_ > 0) {
-#pragma unroll
-        for (int i = 0; i < kOwnRows; ++i) meeting[team_ - 1][strip_][i][lane()] = row_sums(i);
-      }
-      meet_at<kWarps * kWarpSize>(1);
-      if (team_ > 0) return;
-    }
+  WARPLOOM_INLINE void finish(const Params& params, const Work& work) const {
     const int first_row = work.row_tile * kRows + lane_column();
     const int strip = work.output_tile * kStrips + strip_;
     const Outputs outputs(params, strip * kStripOutputs + lane_row() * kThreadOutputs);
     outputs.write(work.split, [&](auto put) {
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) {
-        float4 total = row_sums(i);
-#pragma unroll
-        for (int team = 1; team < kTeams; ++team) {
-          add_to(total, meeting[team - 1][strip_][i][lane()]);
-        }
         const int row = first_row + column_of(element_of(i));
-        if (row < params.linear.rows) put(row, total);
+        if (row < params.linear.rows) put(row, row_sums(i));
       }
     });
   }
@@ -122,7 +95,7 @@ class Strip {
     return {sums[0][i] * kGrow, sums[0][i + 2] * kGrow, sums[1][i] * kGrow, sums[1][i + 2] * kGrow};
   }
 
-  const u32 strip_, team_;
+  const u32 strip_;
   uint4 codes_[kBlockChunks], grids_[kBlockInputs / kGroupSize];
 };
 

@@ -22,8 +22,8 @@ struct Work {
     const u32 first = tile / per_sweep * kSweepTiles;
     const u32 height = lesser(+kSweepTiles, params.row_tiles - first);
     row_tile = first + rest % height, output_tile = rest / height, split = ticket % splits;
-    steps.begin = u32(split) * params.steps / splits;
-    steps.end = u32(split + 1) * params.steps / splits;
+    const u32 blocks = params.linear.weight.panel_blocks();
+    steps.begin = split * blocks / splits, steps.end = (split + 1) * blocks / splits;
   }
 };
 
