@@ -131,7 +131,8 @@ class QuantizedKV:
     @staticmethod
     def from_state_dict(state: Mapping[str, Tensor]) -> "QuantizedKV":
         """Shares the tensors."""
-        version = state["version"].tolist() if isinstance(state.get("version"), Tensor) else None
+        saved = state.get("version")
+        version: object = saved.tolist() if isinstance(saved, Tensor) else None
         if version != _SAVED_VERSION or set(state) != {"version", "codes", "scales"}:
             raise ValueError(
                 f"QuantizedKV: the saved form has version {version} and holds {sorted(state)}, but "
