@@ -28,7 +28,7 @@ class BatchedMuon(torch.optim.Muon):
             weight.sub_(direction.float() * (rate * aspect**0.5))
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             weights = group["params"]
             if not self.state[weights[0]]:
@@ -62,8 +62,12 @@ class Plain:
         lists: list[Any] = []
         for blocks in (some & ~full)[None, None], full[None, None]:
             lists += [blocks.sum(3).int(), blocks.argsort(descending=True, stable=True).int()]
+        counts, places, full_counts, full_places = lists
         return BlockMask.from_kv_blocks(
-            *lists,
+            counts,
+            places,
+            full_counts,
+            full_places,
             mask_mod=lambda batch, head, query, key: (first[query] <= key) & (key <= query),
             seq_lengths=(len(rows), len(rows)),
         )
