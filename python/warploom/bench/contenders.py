@@ -29,6 +29,8 @@ class Contender:
     # Surrounds whole passes, the backward included.
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     in_pytorch: bool = True
+    # Its seed is then on the host, where a backward pass captured alone would fault on it.
+    captures_dropout_whole: bool = False
 
 
 def _warploom(workload: Workload, operands: Operands, *, deterministic: bool) -> Attend:
@@ -154,7 +156,13 @@ def find_peers(device: torch.device) -> list[Contender]:
     peers = [
         Contender("cudnn", _sdpa, lambda w: not w.sparse, only(SDPBackend.CUDNN_ATTENTION)),
         Contender("fa2", _pytorch_flash, lambda w: not w.density, only(SDPBackend.FLASH_ATTENTION)),
-        Contender("efficient", _sdpa, lambda w: not w.sparse, only(SDPBackend.EFFICIENT_ATTENTION)),
+        Contender(
+            "efficient",
+            _sdpa,
+            lambda w: not w.sparse,
+            only(SDPBackend.EFFICIENT_ATTENTION),
+            captures_dropout_whole=True,
+        ),
         Contender("flex", _flex, lambda w: w.sparse),
     ]
     for name, module in (("flash_attn", "flash_attn"), ("fa3", "flash_attn_interface")):

@@ -74,6 +74,9 @@ def _warm_up(
     device, attend = operands.q.device, None
     found: dict[str, Timer | str] = {}
     for name in passes:
+        if name == "backward" and workload.dropout and contender.captures_dropout_whole:
+            found[name] = "with dropout, a graph must hold both of its passes"
+            continue
         try:
             with warnings.catch_warnings(), contender.setting(), capturable(device):
                 warnings.simplefilter("ignore")  # PyTorch warns at length before it refuses.

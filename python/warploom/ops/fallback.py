@@ -32,6 +32,33 @@ def call_native(function: Callable[..., Any], *arguments: Any) -> Any:
     except MemoryError as error:
         # The FFI renames the allocator's error, which callers catch to retry with less.
         raise torch.OutOfMemoryError(str(error)) from None
+    except ValueError:
+        if not any(map(_is_misaligned, arguments)):
+            raise
+    return _call_with_aligned_copies(function, arguments)
+
+
+def _is_misaligned(argument: Any) -> bool:
+    """Weights that are mapped straight from a file can begin at any byte."""
+    return isinstance(argument, Tensor) and argument.data_ptr() % argument.element_size() != 0
+
+
+def _call_with_aligned_copies(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    moved, spans = list(arguments), []
+    for index, x in enumerate(arguments):
+        if _is_misaligned(x):
+            reach = 1 + sum(
+                (size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)
+            )
+            span = x.data.as_strided((reach,), (1,)).view(torch.uint8)
+            copy = span.clone()
+            moved[index] = copy.view(x.dtype).as_strided(x.shape, x.stride())
+            spans.append((span, copy))
+    result = call_native(function, *moved)
+    for span, copy in spans:
+        if not torch.equal(span, copy):  # The op works in place.
+            span.copy_(copy)
+    return result
 
 
 def try_native(function: Callable[..., Any], *arguments: Any) -> tuple[Any, str | None]:

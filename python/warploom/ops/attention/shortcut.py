@@ -44,6 +44,6 @@ def try_shortcut(
         _dense_forward(
             q, k, v, out, scale, mask.left, mask.right, mask.chunk, top_left, *context(q)
         )
-    except (UnsupportedError, MemoryError):
+    except (UnsupportedError, MemoryError, ValueError):
         return None  # Nothing was written, and the long way knows what to do.
     return out
