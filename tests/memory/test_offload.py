@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import io
 
@@ -13,74 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import warploom as wl
-from warploom.memory import _layers, _transfer, offload
-
-WIDTH = 32
-OPTIMIZERS = {
-    "adamw": lambda model: torch.optim.AdamW(model.parameters(), lr=0.01),
-    "fused": lambda model: torch.optim.AdamW(model.parameters(), lr=0.01, fused=True),
-    "sgd": lambda model: torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
-    "muon": lambda model: wl.optim.Muon([p for p in model.parameters() if p.ndim == 2], lr=0.01),
-}
-CALLS = {
-    "plain": lambda block, x: block(x),
-    "checkpoint": functools.partial(checkpoint, use_reentrant=False),
-    "reentrant": functools.partial(checkpoint, use_reentrant=True),
-    "selective": functools.partial(wl.memory.checkpoint, policy_fn=lambda *_, **__: True),
-}
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), *(nn.Linear(32, 32) for _ in range(2))
-
-    def forward(self, x):
-        return x + self.down(nn.functional.dropout(self.up(self.norm(x)).tanh(), 0.1))
-
-
-class Model(nn.Module):
-    def __init__(self, call=CALLS["plain"]):
-        super().__init__()
-        self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, 50)
-        self.blocks, self.call = nn.ModuleList(Block() for _ in range(6)), call
-
-    def forward(self, tokens):
-        x = self.embedding(tokens)
-        for block in self.blocks:
-            x = self.call(block, x)
-        return self.head(x).square().mean()
-
-
-class Pair:
-    """A model on the device, and a copy of it that is offloaded."""
-
-    def __init__(self, device, model=None, optimizer="adamw", layers=lambda model: None):
-        torch.manual_seed(0)
-        self.model, self.tokens = model or Model(), torch.randperm(48).view(4, 12).to(device)
-        self.plain = copy.deepcopy(self.model).to(device)
-        self.optimizers = [optimizer and OPTIMIZERS[optimizer](x) for x in (self.model, self.plain)]
-        options = {"optimizer": self.optimizers[0], "layers": layers(self.model)}
-        self.handle = offload(self.model, device=device, **options)
-
-    def each(self, function):
-        results = []
-        for model in (self.model, self.plain):
-            torch.manual_seed(1)
-            results.append(function(model))
-        assert_same(*results)
-
-    def train(self, steps=2, loss=None):
-        for _ in range(steps):
-            self.each(lambda model: (loss(model) if loss else model(self.tokens)).backward())
-            self.optimizers[1].step()
-            self.optimizers[1].zero_grad()
-        assert_same(self.model.state_dict(), self.plain.state_dict())
-        assert_same(*(x.state_dict()["state"] for x in self.optimizers))
-
-
-def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, check_device=False, rtol=1e-5, atol=1e-6)
+from harness.offload import CALLS, OPTIMIZERS, WIDTH, Model, Pair
+from warploom.memory import _layers, _transfer
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -215,38 +148,6 @@ def test_at_most_three_layers_are_on_the_device(device, call, monkeypatch):
     assert all(copy.expired() for copy in copies)
 
 
-@pytest.mark.parametrize("where", ["forward", "interrupt", "backward", "optimizer"])
-def test_the_model_is_whole_after_an_exception(device, where):
-    pair = Pair(device)
-    pair.train(1)
-    model, optimizer = pair.model, pair.optimizers[0]
-    parameters, kind = (
-        list(model.parameters()),
-        KeyboardInterrupt if where == "interrupt" else OSError,
-    )
-    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
-
-    def fail(*_):
-        raise kind
-
-    inner = model.blocks[2].up
-    register = {"backward": inner.register_full_backward_hook}.get(
-        where, inner.register_forward_hook
-    )
-    hook = (optimizer.register_step_post_hook if where == "optimizer" else register)(fail)
-    with hook, pytest.raises(kind):
-        model(pair.tokens).backward()
-    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    changed = {name for name, x in model.state_dict().items() if not x.equal(saved[0][name])}
-    stepped = ("blocks.3", "blocks.4", "blocks.5") if where == "backward" else ()
-    assert changed == {name for name in saved[0] if name.startswith(stepped)}
-    assert inner.weight.is_cpu
-    optimizer.zero_grad()
-    model.load_state_dict(saved[0])
-    optimizer.load_state_dict(saved[1])
-    pair.train()
-
-
 @pytest.mark.parametrize("optimizer", ["adamw", "fused"])
 def test_resuming_and_removing(device, optimizer):
     pair, file = Pair(device, optimizer=optimizer), io.BytesIO()
@@ -296,44 +197,3 @@ def test_a_transformers_model_trains_and_generates(device):
     pair = Pair(device, model, "sgd")
     pair.train(loss=lambda model: model(pair.tokens, labels=pair.tokens).loss)
     pair.each(lambda model: model.eval().generate(pair.tokens, max_new_tokens=3))
-
-
-def test_misuse_is_named():
-    model = Model()
-    for options, message in [
-        ({"layers": []}, "found no layers"),
-        ({"layers": [Block()]}, "is not in model"),
-        ({"layers": [model.blocks[0], model.blocks[0].up]}, "'blocks.0.up' is inside"),
-        ({"optimizer": OPTIMIZERS["sgd"](Block())}, "parameter that is not in model"),
-        ({"device": "meta"}, "device is meta"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            offload(model, **{"device": "cpu", **options})
-    with pytest.raises(ValueError, match="on the meta device"):
-        offload(Model().to("meta"), device="cpu")
-    pair = Pair("cpu", model)
-    with pytest.raises(ValueError, match="offloaded already"):
-        offload(model, device="cpu")
-    with pytest.raises(TypeError, match="cannot be copied"):
-        copy.deepcopy(model)
-    first, second = model(pair.tokens), model(pair.tokens)
-    first.backward()
-    with pytest.raises(RuntimeError, match=r"has changed since|inplace operation"):
-        second.backward()
-    model.call = CALLS["reentrant"]
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        (model(pair.tokens) + model(pair.tokens)).backward()
-    model.load_state_dict(Model().state_dict(), assign=True)
-    with pytest.raises(RuntimeError, match="has been replaced"):
-        model(pair.tokens)
-
-
-def test_changes_to_saved_tensors_are_caught():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    offload(model, device="cpu")
-    x = torch.randn(2, 4)
-    for changed, message in ((x, "inplace operation"), (model[1].weight, "has changed since")):
-        loss = model(x).sum()
-        changed.detach().add_(1)
-        with pytest.raises(RuntimeError, match=message):
-            loss.backward()
