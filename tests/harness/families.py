@@ -125,6 +125,14 @@ FAMILIES = {
     "layer_norm": layer(wl.layer_norm, (ROWS, WIDTH), (WIDTH,), (WIDTH,)),
     "rms_norm_wide": layer(wl.rms_norm, (301, 16376), (16376,)),
     "softmax_in_clusters": layer(wl.softmax, (67, 131000)),
+    "softmax_in_shared_memory": layer(wl.softmax, (37, 262000)),
+    "softmax_streamed": layer(wl.log_softmax, (3, 300001)),
+    "layer_norm_odd": layer(wl.layer_norm, (ROWS, 1001), (1001,), (1001,)),
+    "layer_norm_in_clusters": layer(wl.layer_norm, (67, 40000), (40000,), (40000,)),
+    "rms_norm_short": layer(wl.rms_norm, (9 * ROWS, 128), (128,)),
+    "linear_cross_entropy": layer(
+        lambda x, weight: wl.linear_cross_entropy(x, weight, spread(77, 5001)), (77, 64), (5001, 64)
+    ),
     "softmax_odd": layer(lambda x: wl.softmax(x, causal=True), (5, 33, 77)),
     "cross_entropy": layer(lambda x: wl.cross_entropy(x, spread(37, 50257)), (37, 50257)),
     "gate": layer(wl.gate, (333, WIDTH), (333, WIDTH)),
@@ -134,7 +142,7 @@ FAMILIES = {
         (WIDTH,),
         repeats=False,
     ),
-    "index": layer(lambda x: wl.index_select_cat([x], [spread(99, 50)]), (50, 72), repeats=False),
+    "index": layer(lambda x: wl.index_select_cat([x], [spread(99, 50)]), (50, 77), repeats=False),
     "linear": layer(
         lambda x, weight, bias: wl.linear(x, weight, bias, activation="gelu"),
         (ROWS, 520),
