@@ -13,7 +13,9 @@ using namespace int4;
 constexpr int kWarpSize = 32, kElementBytes = 2;
 constexpr int kTileAlignment = 1024, kBarrierBytes = 1024;
 constexpr int kFewestRows = 8, kMostRows = 128, kFloat32Rows = 4;
-constexpr int kFewestStages = 2, kMostStages = 8, kMostSplits = 16;
+/// At one row, eight stages were 4% slower than four, and eleven 7%.
+constexpr int kFewestStages = 2, kMostStages = 4;
+constexpr int kMostSplits = 16;
 
 /// The tallest tile that the rows need, and for whose stages there is room.
 Int4Tiling choose_tile(const Gpu& gpu, const Settings& settings, const Linear& call) {
@@ -46,7 +48,7 @@ Int4Tiling choose_tile(const Gpu& gpu, const Settings& settings, const Linear& c
 /// Splitting the inputs fills idle multiprocessors, for the price of a second kernel.
 int choose_splits(const Int4Tiling& tiling, const Gpu& gpu, const Linear& call) {
   // In the time that a multiprocessor takes over one block of weights for a few rows.
-  constexpr double kStart = 8, kJoin = 16, kSumsPerUnit = 16384, kRowsPerUnit = 32;
+  constexpr double kStart = 8, kJoin = 16, kSumsPerUnit = 49152, kRowsPerUnit = 32;
   const int steps = call.weight.panel_blocks();
   const double step = std::max(1.0, tiling.rows / kRowsPerUnit) * tiling.outputs / kBlockOutputs;
   // Only several of the float32 kernel's blocks keep a multiprocessor's loads in flight.

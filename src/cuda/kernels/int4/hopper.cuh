@@ -66,7 +66,7 @@ class Consumer {
     for (int chunk = 0; chunk < kBlockChunks; ++chunk) {
       Weights(&weights)[kHalves] = weights_[chunk % 2];
       strip_.dequantize(weights, chunk);
-      // Or the compiler would finish them between the products, and ptxas serialise those.
+      // They must be written before the fence.
       for (Weights& half : weights) {
         for (u32& pair : half.pairs) asm volatile("" : "+r"(pair)::"memory");
       }

@@ -7,7 +7,7 @@ namespace warploom::int4 {
 
 /// A warp has a strip of so many outputs, and each of its threads four neighbours among them.
 constexpr int kStripOutputs = 32, kThreadOutputs = 4;
-constexpr int kStrips = 8;  ///< In a tile of the tensor cores. Narrower tiles were no faster.
+constexpr int kStrips = 8;  ///< In a tile of the tensor cores.
 /// Blocks lie in shared memory in lines, each a strip's share of one row.
 constexpr int kLineBytes = kStripOutputs * sizeof(u32), kRowLines = kBlockOutputs / kStripOutputs;
 /// Of the kernels that have no tile: a thread for each four words of a block's codes.
