@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/check.h"
 #include "cuda/matmul/plan.h"
 
 namespace warploom::cuda {
@@ -40,7 +41,7 @@ void multiply_few_rows(Queue& queue, Types types, const ProductProblem& problem)
   kernel.with({{"kTokens", tokens},
                {"kOutputs", outputs},
                {"kWarps", warps},
-               {"kUnrolled", 4}});
+               {"kUnrolled", kFewRows / tokens}});  // As many steps as the registers hold.
   queue.launch(
       kernel,
       {.blocks = i64{ceil_div(problem.weight.rows, outputs)} * ceil_div(problem.x.rows, tokens),
@@ -70,8 +71,11 @@ Plan multiply_in_main_loop(Queue& queue, Types types, const ProductProblem& prob
 }  // namespace
 
 void quantize(Queue& queue, Types types, const QuantizeProblem& problem) {
-  constexpr int kColumnsPerWarp = 1024, kMostWarps = 32;
+  constexpr int kColumnsPerWarp = 1024, kMostWarps = 16;
   const int warps = clamped(ceil_div(problem.columns, kColumnsPerWarp), 1, kMostWarps);
+  if (queue.gpu().architecture < kFirstWithMma) {
+    fail<Unsupported>("quantize_rows needs sm_80 or newer");
+  }
   queue.launch(kernel_for(queue, types, "cuda/kernels/eight_bit/quantize.cuh", "quantize_rows"),
                {.blocks = problem.rows, .threads = warps * kWarpThreads, .overlaps_previous = true},
                problem);

@@ -91,6 +91,12 @@ Addend addend_of(const Product& product) {
   return biased ? Addend::kBias : Addend::kNone;
 }
 
+/// Pieces that leave together share the arithmetic of their addresses. One with work of its own
+/// already takes as long as a step can hide.
+int pieces_at_once(const Product& product) {
+  return product.activation == Activation::kNone && !product.symmetric ? 4 : 1;
+}
+
 Kernel kernel_of(Epilogue epilogue) {
   switch (epilogue) {
     case Epilogue::kGate:
@@ -182,6 +188,7 @@ void multiply(Queue& queue, const Product& product) {
   const Transposed transposed(product);
   kernel.with({{"kDType", static_cast<int>(product.dtype)},
                {"kOperandKind", static_cast<int>(product.kind)},
+               {"kPiecesAtOnce", pieces_at_once(product)},
                {"kWidth", tiling.width},
                {"kStages", tiling.stages},
                {"kParkedBoxes", tiling.parked_boxes},

@@ -19,7 +19,7 @@ using Sum = Either<kFloat8, float, int>;
 constexpr int kStepDepth = kQuad * sizeof(uint4), kWarpRows = kWarpSize / kQuad;
 
 /// A warp's part of kRows rows of codes. Rows past the end repeat the last.
-template <int kRows>
+template <int kRows, bool kReadOnce>
 struct Operand {
   static constexpr int kCount = kRows / kWarpRows;
 
@@ -41,7 +41,8 @@ struct Operand {
     Step step;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const uint4 chunk = exists ? *reinterpret_cast<const uint4*>(rows[i] + depth) : uint4{};
+      const auto* from = reinterpret_cast<const uint4*>(rows[i] + depth);
+      const uint4 chunk = kReadOnce ? stream_chunk_if(exists, from) : exists ? *from : uint4{};
       u32* words = step.words[i];
       words[0] = chunk.x, words[1] = chunk.y, words[2] = chunk.z, words[3] = chunk.w;
     }
@@ -49,8 +50,8 @@ struct Operand {
   }
 };
 
-using Weights = Operand<kOutputs>;
-using Tokens = Operand<kTokens>;
+using Weights = Operand<kOutputs, true>;
+using Tokens = Operand<kTokens, false>;
 
 /// Adds 16 rows of the weight times 8 tokens.
 WARPLOOM_INLINE void accumulate(int* sums, const u32* upper, const u32* lower, const u32* token) {
@@ -74,7 +75,7 @@ WARPLOOM_INLINE void accumulate(float* sums, const u32* upper, const u32* lower,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
+extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, 16 / kWarps)
     eight_bit_few_rows(const __grid_constant__ ProductProblem problem) {
   const int token_groups = ceil_div(problem.x.rows, kTokens), warp = warp_index();
   const int first_token = blockIdx.x % token_groups * kTokens,
@@ -85,23 +86,26 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
   let_next_kernel_start();
 
   Sum sums[Weights::kCount / 2][Tokens::kCount][4] = {};
-  constexpr int kTurnDepth = kUnrolled * kStepDepth;
-#pragma unroll 1
-  for (int first = warp * kTurnDepth; first < problem.depth; first += kWarps * kTurnDepth) {
-    const auto load = [&](const auto& operand, int step) {
-      const int depth = first + step * kStepDepth + lane() % kQuad * sizeof(uint4);
-      return operand.load(depth, depth < problem.depth);
-    };
-    Weights::Step left[kUnrolled];
+  constexpr int kTurnDepth = kUnrolled * kStepDepth, kRoundDepth = kWarps * kTurnDepth;
+  const auto load = [&](const auto& operand, int first, int step) {
+    const int depth = first + step * kStepDepth + lane() % kQuad * sizeof(uint4);
+    return operand.load(depth, depth < problem.depth);
+  };
+  // Unless they are loaded a round ahead, the compiler has only one step's loads in flight.
+  Weights::Step next[kUnrolled];
 #pragma unroll
-    for (int step = 0; step < kUnrolled; ++step) left[step] = load(weights, step);
+  for (int step = 0; step < kUnrolled; ++step) next[step] = load(weights, warp * kTurnDepth, step);
+#pragma unroll 1
+  for (int first = warp * kTurnDepth; first < problem.depth; first += kRoundDepth) {
 #pragma unroll
     for (int step = 0; step < kUnrolled; ++step) {
-      const Tokens::Step right = load(tokens, step);
+      const Tokens::Step right = load(tokens, first, step);
+      const Weights::Step left = next[step];
+      next[step] = load(weights, first + kRoundDepth, step);
 #pragma unroll
       for (int i = 0; i < Weights::kCount / 2 * Tokens::kCount; ++i) {
         const int down = i / Tokens::kCount, across = i % Tokens::kCount;
-        accumulate(sums[down][across], left[step].words[2 * down], left[step].words[2 * down + 1],
+        accumulate(sums[down][across], left.words[2 * down], left.words[2 * down + 1],
                    right.words[across]);
       }
     }

@@ -12,8 +12,30 @@ using Element = TypeOf<kDType>;
 
 constexpr int kRunSize = 8, kHeldRuns = 4;
 
+/// Held as words, or each 16-bit element would take a register.
 struct alignas(16) Run {
-  Element values[kRunSize];
+  static constexpr bool kPairs = sizeof(Element) == 2;
+
+  u32 words[kPairs ? kRunSize / 2 : kRunSize];
+
+  template <class Pair = Element>
+  WARPLOOM_INLINE float operator[](int i) const {
+    if constexpr (kPairs) {
+      const float2 pair = unpack<Pair>(words[i / 2]);
+      return i % 2 == 0 ? pair.x : pair.y;
+    } else {
+      return __uint_as_float(words[i]);
+    }
+  }
+
+  /// Into a run of zeros.
+  WARPLOOM_INLINE void insert(int i, const Element* from) {
+    if constexpr (kPairs) {
+      words[i / 2] |= u32{*reinterpret_cast<const u16*>(from)} << i % 2 * 16;
+    } else {
+      words[i] = *reinterpret_cast<const u32*>(from);
+    }
+  }
 };
 
 /// Of four values that are already scaled.
@@ -62,7 +84,7 @@ class Row {
     } else {
 #pragma unroll
       for (int i = 0; i < kRunSize; ++i) {
-        if (first + i < columns_) loaded.values[i] = x_[(first + i) * step_];
+        if (first + i < columns_) loaded.insert(i, x_ + (first + i) * step_);
       }
     }
     return loaded;
@@ -71,7 +93,7 @@ class Row {
   WARPLOOM_INLINE void store(int run, const Run& loaded, float inverse) const {
     float scaled[kRunSize];
 #pragma unroll
-    for (int i = 0; i < kRunSize; ++i) scaled[i] = to_float(loaded.values[i]) * inverse;
+    for (int i = 0; i < kRunSize; ++i) scaled[i] = loaded[i] * inverse;
     const uint2 codes = inverse == 0 ? uint2{} : uint2{codes_of(scaled), codes_of(scaled + 4)};
     const int first = first_column(run);
     if (aligned_) {
@@ -92,30 +114,28 @@ class Row {
   bool aligned_;
 };
 
-/// Magnitudes are compared as integers, among which NaN is the greatest.
+/// Magnitudes are compared as integers, among which NaN is the greatest. Each half of a pair keeps
+/// its own.
 WARPLOOM_INLINE u32 largest_of(const Run& run, u32 largest) {
 #pragma unroll
-  for (const Element value : run.values)
-    largest = greater(largest, __float_as_uint(to_float(value)) & 0x7fffffff);
-  return largest;
-}
-
-WARPLOOM_INLINE u32 largest_in_warp(u32 largest) {
-#pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2)
-    largest = greater(largest, __shfl_xor_sync(kAllLanes, largest, step));
+  for (const u32 word : run.words) {
+    largest =
+        Run::kPairs ? __vmaxu2(largest, word & 0x7fff7fff) : greater(largest, word & 0x7fffffff);
+  }
   return largest;
 }
 
 WARPLOOM_INLINE float largest_in_block(u32 largest) {
   __shared__ u32 of_warps[kWarpSize];
-  largest = largest_in_warp(largest);
+  if constexpr (Run::kPairs) largest = greater(largest >> 16, largest & 0xffff);
+  largest = __reduce_max_sync(kAllLanes, largest);
   if (lane() == 0) of_warps[threadIdx.x / kWarpSize] = largest;
   __syncthreads();
-  return __uint_as_float(largest_in_warp(lane() < blockDim.x / kWarpSize ? of_warps[lane()] : 0));
+  return Run{
+      __reduce_max_sync(kAllLanes, lane() < blockDim.x / kWarpSize ? of_warps[lane()] : 0)}[0];
 }
 
-extern "C" __global__ void __launch_bounds__(1024)
+extern "C" __global__ void __launch_bounds__(512, 3)
     quantize_rows(const __grid_constant__ QuantizeProblem problem) {
   const Row row(problem);
   wait_for_previous_kernel();

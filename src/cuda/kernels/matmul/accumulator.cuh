@@ -7,20 +7,30 @@
 
 namespace warploom::matmul {
 
+template <class Own, class Step>
+WARPLOOM_INLINE void start_step(Own& sums, const Step& step, int warp, bool add) {
+  if constexpr (is_eight_bit(kKind)) {
+    start_multiply_bytes(sums.values, view_of(step.a, warp), step.b_view(), add);
+  } else {
+    start_multiply(sums, view_of(step.a, warp), step.b_view(), add);
+  }
+}
+
 /// The tensor cores keep the sums, as float32 or as exact integers.
-template <OperandKind kOf>
-class AccumulatorOf {
+class PlainAccumulator {
  public:
-  WARPLOOM_INLINE void start(const Operands& step, int warp, bool add = false) {
-    start_step(sums_, step, warp, add);
+  WARPLOOM_INLINE explicit PlainAccumulator(int warp) : warp_(warp) {}
+
+  WARPLOOM_INLINE void start(Inbox& inbox, bool /*both_groups_work*/) {
+    start_step(sums_, inbox.take().operands, warp_, false);
   }
 
-  WARPLOOM_INLINE void advance(Inbox& inbox, int warp) {
+  WARPLOOM_INLINE void advance(Inbox& inbox) {
     const Operands& step = inbox.take().operands;
     // A sparse step reads its positions from a register for as long as it runs.
-    if constexpr (kOf == OperandKind::kSparse) wgmma_wait<0>();
-    start(step, warp, true);
-    if constexpr (kOf != OperandKind::kSparse) wgmma_wait<1>();
+    if constexpr (kKind == OperandKind::kSparse) wgmma_wait<0>();
+    start_step(sums_, step, warp_, true);
+    if constexpr (kKind != OperandKind::kSparse) wgmma_wait<1>();
     inbox.release_oldest();
   }
 
@@ -34,33 +44,29 @@ class AccumulatorOf {
   }
 
  private:
-  template <class Own, class Step>
-  WARPLOOM_INLINE static void start_step(Own& sums, const Step& step, int warp, bool add) {
-    if constexpr (kOf == OperandKind::kInt8) {
-      start_multiply_bytes(sums.values, view_of(step.a, warp), step.b_view(), add);
-    } else {
-      start_multiply(sums, view_of(step.a, warp), step.b_view(), add);
-    }
-  }
-
-  Either<kOf == OperandKind::kInt8, IntegerFragment<kWidth>, Sums> sums_;
+  const int warp_;
+  Either<kKind == OperandKind::kInt8, IntegerFragment<kWidth>, Sums> sums_;
 };
 
 /// The fp8 tensor cores cut each term off 13 bits below their sum's leading bit, so a long sum
-/// shrinks. Here they sum one step at a time, and the steps are added in float32. The other
-/// warpgroup has them meanwhile.
+/// shrinks. Here they sum one step at a time, and the steps are added in float32. The warpgroups
+/// start their steps by turns, or both would finish together and leave the tensor cores idle.
 class PromotingAccumulator {
  public:
-  template <class Step>
-  WARPLOOM_INLINE void start(const Step& step, int warp) {
-    start_step(step, warp);
+  WARPLOOM_INLINE explicit PromotingAccumulator(int warp) : warp_(warp) {
+    if (group() == 1) pass_turn();
+  }
+
+  WARPLOOM_INLINE void start(Inbox& inbox, bool both_groups_work) {
+    takes_turns_ = both_groups_work;
+    start_in_turn(inbox.take().operands);
     totals_.clear();
   }
 
-  template <class From>
-  WARPLOOM_INLINE void advance(From& inbox, int warp) {
+  WARPLOOM_INLINE void advance(Inbox& inbox) {
+    const Operands& step = inbox.take().operands;
     finish(inbox);
-    start_step(inbox.take().operands, warp);
+    start_in_turn(step);
   }
 
   WARPLOOM_INLINE const Sums& finish(Inbox& inbox) {
@@ -72,15 +78,22 @@ class PromotingAccumulator {
   }
 
  private:
-  template <class Step>
-  WARPLOOM_INLINE void start_step(const Step& step, int warp) {
-    start_multiply_bytes(of_step_.values, view_of(step.a, warp), step.b_view(), false);
+  static constexpr int kThreads = kGroups * kGroupThreads;
+
+  WARPLOOM_INLINE int group() const { return warp_ / kGroupWarps; }
+  WARPLOOM_INLINE void pass_turn() const { arrive_at<kThreads>(kTurnBarrier + 1 - group()); }
+
+  WARPLOOM_INLINE void start_in_turn(const Operands& step) {
+    if (takes_turns_) meet_at<kThreads>(kTurnBarrier + group());
+    start_step(of_step_, step, warp_, false);
+    if (takes_turns_) pass_turn();
   }
 
+  const int warp_;
+  bool takes_turns_;
   Sums of_step_, totals_;
 };
 
-using Accumulator =
-    Either<kKind == OperandKind::kFloat8, PromotingAccumulator, AccumulatorOf<kKind>>;
+using Accumulator = Either<kKind == OperandKind::kFloat8, PromotingAccumulator, PlainAccumulator>;
 
 }  // namespace warploom::matmul

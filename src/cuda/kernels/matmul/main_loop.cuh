@@ -21,7 +21,7 @@ class Consumer {
 
  public:
   WARPLOOM_INLINE Consumer(const Params& params, int warp)
-      : params_(params), warp_(warp), outbox_(params, warp) {}
+      : params_(params), warp_(warp), outbox_(params, warp), sums_(warp) {}
 
   WARPLOOM_INLINE void run() {
     int ticket = first_ticket();
@@ -41,9 +41,9 @@ class Consumer {
   WARPLOOM_INLINE int group() const { return warp_ / kGroupWarps; }
 
   WARPLOOM_INLINE void multiply_tile(int ticket) {
-    sums_.start(inbox_.take().operands, warp_);
+    sums_.start(inbox_, ticket < params_.whole_tickets);
     step_ = 1;
-    outbox_.empty([&](int piece) { advance_to(step_of(piece)); });
+    outbox_.template empty<kPiecesAtOnce>([&](int piece) { advance_to(step_of(piece)); });
 
     const Corner corner = corner_of(params_, ticket);
     const TileAddend addend(params_, corner, warp_);
@@ -56,7 +56,7 @@ class Consumer {
 
   WARPLOOM_INLINE void sit_out_tile() {
     step_ = 0;
-    outbox_.empty([&](int piece) { let_pass_to(step_of(piece)); });
+    outbox_.template empty<kPiecesAtOnce>([&](int piece) { let_pass_to(step_of(piece)); });
     let_pass_to(params_.depth.tiles);
     for (int i = 0; i < kAddendPortions; ++i) inbox_.take(), inbox_.release_oldest();
   }
@@ -65,14 +65,14 @@ class Consumer {
   /// The warpgroups are out of step, so that one keeps the tensor cores busy during the other's
   /// piece.
   WARPLOOM_INLINE int step_of(int piece) const {
-    const u32 halves = 2 * (piece + 1) + group();
+    const u32 halves = 2 * (piece + 1) + group() * kPiecesAtOnce;
     return halves * params_.depth.tiles / (2 * (kPieces + 2));
   }
 
   /// Leaves the last of these steps running.
   WARPLOOM_INLINE void advance_to(int step) {
 #pragma unroll 1
-    for (; step_ < step; ++step_) sums_.advance(inbox_, warp_);
+    for (; step_ < step; ++step_) sums_.advance(inbox_);
   }
 
   WARPLOOM_INLINE void let_pass_to(int step) {
@@ -87,8 +87,8 @@ class Consumer {
   const int warp_;
   Inbox inbox_;
   Outbox<Epilogue> outbox_;
-  int step_;
   Accumulator sums_;
+  int step_;
 };
 
 template <class Epilogue>

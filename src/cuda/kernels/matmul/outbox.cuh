@@ -55,6 +55,7 @@ class Outbox {
   static constexpr int kLanesPerRow = kBoxSize / Run::kSize, kPieceRows = kWarpSize / kLanesPerRow;
   static constexpr int kPiecesPerBox = kFragmentRows / kPieceRows;
   static constexpr int kParkedPairs = kParkedBoxes * kBoxSize / 4;
+  static constexpr int kParkedPieces = kParkedBoxes / kFactors * kPiecesPerBox;
   static constexpr int kHeldPairs = kWidth / 4 - kParkedPairs;
   static_assert(kHeldPairs >= 0 && kParkedBoxes % kFactors == 0);
   static_assert(!kTransposedOut || (kFactors == 1 && !kSymmetric));
@@ -75,84 +76,82 @@ class Outbox {
 
   WARPLOOM_INLINE void fill(const Sums& sums) {
     const auto packed = rounded<Element>(sums);
-    park<kParkedPairs>(packed.pairs);
+    park(packed.pairs, kParkedPairs);
 #pragma unroll
     for (int i = 0; i < kHeldPairs; ++i) held_[i] = packed.pairs[kParkedPairs + i];
   }
 
-  /// Calls meanwhile(piece) once a piece, between the epilogue's loads and their use.
-  template <int kUnrolled = 1, class Meanwhile>
+  /// Calls meanwhile(piece) before each kAtOnce pieces, between the epilogue's loads and their use.
+  template <int kAtOnce, class Meanwhile>
   WARPLOOM_INLINE void empty(Meanwhile meanwhile) {
-#pragma unroll kUnrolled
-    for (u32 piece = 0; piece < kPieces; ++piece) {
-      const u32 box = piece / kPiecesPerBox, quarter = piece % kPiecesPerBox;
-      const auto [row, column] = place_in_box(quarter);
-      const Spot spot = spot_at(row, box * kBoxSize + column);
-      const Epilogue epilogue(params_, spot);
-      meanwhile(piece);
-
-      if (kHeldPairs > 0 && piece != 0 && piece % (kParkedBoxes / kFactors * kPiecesPerBox) == 0) {
-        park_held();
-      }
-      Run products[kFactors];
 #pragma unroll
-      for (int factor = 0; factor < kFactors; ++factor) {
-        const u32 parked_box = (box * kFactors + factor) % kParkedBoxes;
-        products[factor] = {parked().piece(row, parked_box * kBoxSize + column)};
+    for (int load = 0; load < ceil_div(kPieces, kParkedPieces); ++load) {
+      const int held = (load - 1) * kParkedPairs;
+      if (load > 0) park(held_ + held, kHeldPairs - held);
+      const u32 end = lesser((load + 1) * kParkedPieces, +kPieces);
+#pragma unroll 1
+      for (u32 first = load * kParkedPieces; first < end; first += kAtOnce) {
+        send(first, [&] { meanwhile(first); });
+#pragma unroll
+        for (u32 i = 1; i < kAtOnce; ++i) send(first + i, [] {});
       }
-      epilogue.finish(params_, spot, products);
-      if constexpr (kSymmetric) mirror(epilogue, box * kBoxSize + quarter * kFragmentRows);
     }
   }
 
  private:
   WARPLOOM_INLINE ParkedTile& parked() const { return ParkedTiles::at(warp_); }
 
-  struct Place {
-    u32 row, column;
-  };
-
-  /// Where the lane's Run of a piece is parked. A transposed piece is one square of 16, whose rows
-  /// are dealt out so that eight lanes read from different banks.
-  WARPLOOM_INLINE static Place place_in_box(u32 quarter) {
-    const u32 self = lane();
-    if constexpr (kTransposedOut) {
-      return {self / 16 * 8 + self % 8 / 2 * 2 + self / 8 % 2,
-              quarter * kFragmentRows + self % 2 * Run::kSize};
-    }
-    return {quarter * kPieceRows + self / kLanesPerRow, self % kLanesPerRow * Run::kSize};
-  }
-
-  /// With kTransposedOut, each square of 16 is transposed where it lies.
-  template <int kPairs>
-  WARPLOOM_INLINE void park(const u32* pairs) {
-    __syncwarp();
+  /// As many of `count` pairs as there is room for. With kTransposedOut, the warpgroup transposes
+  /// each box, by parking its squares of 16 with one another.
+  WARPLOOM_INLINE void park(const u32* pairs, int count) {
+    const int group = warp_ / kGroupWarps;
+    const auto meet = [&] {
+      kTransposedOut ? meet_at<kGroupThreads>(kParkingBarrier + group) : __syncwarp();
+    };
+    meet();
 #pragma unroll
-    for (int i = 0; i < kPairs; i += 4) {
+    for (int column = 0; column < 4 * lesser(count, +kParkedPairs); column += kFragmentRows) {
       if constexpr (kTransposedOut) {
-        parked().store_block_transposed(0, 4 * i, pairs + i);
+        ParkedTile& other =
+            ParkedTiles::at(group * kGroupWarps + column % kBoxSize / kFragmentRows);
+        other.store_block_transposed(0, column / kBoxSize * kBoxSize + first_row_in_box(),
+                                     pairs + column / 4);
       } else {
-        parked().store_block(0, 4 * i, pairs + i);
+        parked().store_block(0, column, pairs + column / 4);
       }
     }
-    __syncwarp();
+    meet();
   }
 
-  /// What still does not fit moves up, since registers cannot be indexed.
-  WARPLOOM_INLINE void park_held() {
-    park<lesser(kHeldPairs, kParkedPairs)>(held_);
+  WARPLOOM_INLINE int first_row_in_box() const { return u32(warp_) % kGroupWarps * kFragmentRows; }
+
+  template <class Meanwhile>
+  WARPLOOM_INLINE void send(u32 piece, Meanwhile meanwhile) const {
+    const u32 box = piece / kPiecesPerBox, quarter = piece % kPiecesPerBox;
+    const u32 row = quarter * kPieceRows + lane() / kLanesPerRow;
+    const u32 column = lane() % kLanesPerRow * Run::kSize;
+    const Spot spot = spot_at(box, row, column);
+    const Epilogue epilogue(params_, spot);
+    meanwhile();
+
+    Run products[kFactors];
 #pragma unroll
-    for (int i = kParkedPairs; i < kHeldPairs; ++i) held_[i - kParkedPairs] = held_[i];
+    for (int factor = 0; factor < kFactors; ++factor) {
+      const u32 parked_box = (box * kFactors + factor) % kParkedBoxes;
+      products[factor] = {parked().piece(row, parked_box * kBoxSize + column)};
+    }
+    epilogue.finish(params_, spot, products);
+    if constexpr (kSymmetric) mirror(epilogue, box * kBoxSize + quarter * kFragmentRows);
   }
 
   /// Of a symmetric result, each square of 16 above the diagonal is left to its mirror image.
-  WARPLOOM_INLINE Spot spot_at(int row, int column) const {
+  WARPLOOM_INLINE Spot spot_at(int box, int row, int column) const {
+    const int box_column = column_ + box * kBoxSize;
     if constexpr (kTransposedOut) {
-      const int in_square = column % kFragmentRows;
-      const int to_row = column_ + column - in_square + row, to_column = row_ + in_square;
-      return {matrix_, batch_, to_row, to_column, to_row < columns_ && to_column < rows_};
+      row += box_column + first_row_in_box(), column += row_ - first_row_in_box();
+      return {matrix_, batch_, row, column, row < columns_ && column < rows_};
     }
-    row += row_, column += column_;
+    row += row_, column += box_column;
     const bool mirrored = kSymmetric && column >= row_ + kFragmentRows;
     return {matrix_, batch_, row, column, row < rows_ && column < columns_ && !mirrored};
   }

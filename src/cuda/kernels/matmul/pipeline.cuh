@@ -38,6 +38,9 @@ using ParkedTiles = SharedArray<ParkedTile, kConsumerWarps, RingBarriers>;
 using Slots = Ring<Slot, kStages, BeforeRings<ParkedTiles>>;
 static_assert(Slots::kEnd <= kSharedBytes);
 
+/// Named barriers, one of each kind for each warpgroup.
+constexpr int kTurnBarrier = 1, kParkingBarrier = kTurnBarrier + kGroups;
+
 /// One thread. It loads its block's rows of A, and half of B for both blocks of the cluster.
 class Producer {
  public:

@@ -42,6 +42,18 @@ WARPLOOM_INLINE uint4 load_chunk_if(bool condition, const void* from) {
   return bits;
 }
 
+/// As load_chunk_if, where the same warp will soon read on: L2 fetches 256 bytes, and L1 keeps
+/// none.
+WARPLOOM_INLINE uint4 stream_chunk_if(bool condition, const void* from) {
+  uint4 bits{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0;"
+      " @p ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+      : "r"(int{condition}), "l"(from));
+  return bits;
+}
+
 /// Transposes a 4 x 4 matrix of which each lane of a quad holds a row.
 WARPLOOM_INLINE void transpose_quad(u32 (&words)[kQuad]) {
 #pragma unroll
