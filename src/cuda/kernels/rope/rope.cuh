@@ -39,21 +39,9 @@ WARPLOOM_INLINE void rotate(Strip (&strips)[kRopeHeadsPerThread], const Phase* s
   }
 }
 
-/// Calls `visit` with each vector of the strips that exists, and its place in `rows`.
-template <class Visit>
-WARPLOOM_INLINE void for_vectors(Strip (&strips)[kRopeHeadsPerThread], const RopeStream& stream,
-                                 const HeadRows& rows, KeyPlace place, int first_head,
-                                 const int (&columns)[2], const Visit& visit) {
-#pragma unroll
-  for (int head = 0; head < kRopeHeadsPerThread; ++head) {
-    Element* row = rows.at<Element>(place, first_head + head);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (first_head + head >= stream.heads || columns[half] >= stream.columns) continue;
-      const i64 offset = columns[half] * (kWidth == 1 ? rows.column_stride : 1);
-      visit(strips[head].halves[half], *reinterpret_cast<Vector*>(row + offset));
-    }
-  }
+WARPLOOM_INLINE Vector& vector_at(const HeadRows& rows, KeyPlace place, int head, int column) {
+  const i64 offset = column * (kWidth == 1 ? rows.column_stride : 1);
+  return *reinterpret_cast<Vector*>(rows.at<Element>(place, head) + offset);
 }
 
 extern "C" __global__ void __launch_bounds__(kRopeThreads)
@@ -76,12 +64,28 @@ extern "C" __global__ void __launch_bounds__(kRopeThreads)
   const bool turns = pair < stream->pairs, apart = turns && !kInterleaved;
   const int columns[2] = {apart ? pair : 2 * pair,
                           apart ? pair + stream->pairs : 2 * pair + kWidth};
-  Strip strips[kRopeHeadsPerThread] = {};
-  for_vectors(strips, *stream, stream->source, token.own, first_head, columns,
-              [](Vector& held, const Vector& stored) { held = stored; });
+  if (columns[0] >= stream->columns) return;
+  const bool has_both = columns[1] < stream->columns;
+
+  // What lies past the end is read as a repeat. Loads under a condition would wait for each other.
+  Strip strips[kRopeHeadsPerThread];
+#pragma unroll
+  for (int i = 0; i < kRopeHeadsPerThread; ++i) {
+    const int head = min(first_head + i, stream->heads - 1);
+    strips[i].halves[0] = vector_at(stream->source, token.own, head, columns[0]);
+    strips[i].halves[1] =
+        vector_at(stream->source, token.own, head, has_both ? columns[1] : columns[0]);
+  }
   if (turns) rotate(strips, params.steps + own_strip * kWidth, token.position);
-  for_vectors(strips, *stream, stream->target, stream->into_cache ? token.slot : token.own,
-              first_head, columns, [](const Vector& held, Vector& stored) { stored = held; });
+
+  const KeyPlace place = stream->into_cache ? token.slot : token.own;
+#pragma unroll
+  for (int i = 0; i < kRopeHeadsPerThread; ++i) {
+    const int head = first_head + i;
+    if (head >= stream->heads) break;
+    vector_at(stream->target, place, head, columns[0]) = strips[i].halves[0];
+    if (has_both) vector_at(stream->target, place, head, columns[1]) = strips[i].halves[1];
+  }
 }
 
 }  // namespace warploom
