@@ -2,6 +2,7 @@
 // gradients of gate and up. The gated value is written again too, so that nobody need keep it.
 
 #include "cuda/kernels/matmul/main_loop.cuh"
+#include "cuda/kernels/ptx/global.cuh"
 #include "cuda/kernels/rowwise/activation.cuh"
 
 namespace warploom::matmul {
@@ -9,7 +10,13 @@ namespace warploom::matmul {
 class GateGradient {
  public:
   WARPLOOM_INLINE GateGradient(const Params& params, const Spot& spot)
-      : gate_(spot.load(params.inputs[0])), up_(spot.load(params.inputs[1])) {}
+      : gate_(spot.load(params.inputs[0])), up_(spot.load(params.inputs[1])) {
+    // A shallow product has too few steps between these loads and their use to hide the memory.
+    if (spot.exists && spot.column + kBoxSize < params.columns.sizes[0]) {
+      prefetch_to_l2(spot.in(params.inputs[0]) + kBoxSize);
+      prefetch_to_l2(spot.in(params.inputs[1]) + kBoxSize);
+    }
+  }
 
   WARPLOOM_INLINE void finish(const Params& params, const Spot& spot,
                               const Run (&products)[1]) const {
