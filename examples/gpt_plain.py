@@ -9,6 +9,10 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 HEAD_SIZE = 64
 ROPE_THETA = 10000.0
+# The fastest of the tiles that were tried on an H200. FlexAttention's own take 15% longer here.
+FLEX_TILES: Any = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4}
+FLEX_TILES |= {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32}
+FLEX_TILES |= {"bwd_num_stages": 3, "bwd_num_warps": 4}
 
 
 class BatchedMuon(torch.optim.Muon):
@@ -82,7 +86,7 @@ class Plain:
         if x.is_cpu:
             out: Any = F.scaled_dot_product_attention(q, k, v, layout)
         else:
-            out = flex_attention(q, k, v, block_mask=layout)
+            out = flex_attention(q, k, v, block_mask=layout, kernel_options=FLEX_TILES)
         return torch.flatten(out.transpose(1, 2), 2)
 
     def add_norm(self, x: Tensor, stream: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
