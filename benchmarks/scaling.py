@@ -3,8 +3,8 @@
     torchrun --nproc-per-node 8 benchmarks/scaling.py
     python benchmarks/scaling.py --estimate 2 4 8    # Needs only one GPU.
 
-An estimate times one rank's work under PyTorch's fake process group, which moves nothing. It adds
-the time of that rank's bytes on the link or, where they overlap the work, takes the larger.
+An estimate times one rank's work, with local copies in place of transfers. It adds the time of that
+rank's bytes on the link or, where they overlap the work, takes the larger.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from torch import Tensor
 import warploom as wl
 from warploom.distributed import sequence_parallel_leading_matmul as leading
 from warploom.distributed import sequence_parallel_trailing_matmul as trailing
+from warploom.distributed._peers import Peers, Wait
 
 HEAD_SIZE, QUERIES_PER_KV_HEAD = 128, 4
 CAUSAL = wl.Mask.causal()
@@ -89,6 +91,19 @@ def time_cases(arguments: argparse.Namespace, ranks: int) -> list[tuple[Case, fl
     return [(case, seconds(case, arguments)) for case in cases]
 
 
+def _shift(_: Peers, step: int, sources: list[Tensor], targets: list[Tensor]) -> Wait:
+    torch._foreach_copy_(targets, sources)
+    return lambda: None
+
+
+def _collective(_: Peers, function: object, out: Tensor, given: Tensor) -> Wait:
+    count = min(len(out), len(given))
+    out.view(-1, count).copy_(given[:count])
+    return lambda: None
+
+
+# The fake group leaves buffers unwritten, and a GPU multiplies zeros faster than real numbers.
+@mock.patch.multiple(Peers, shift=_shift, _collective=_collective)
 def estimate(arguments: argparse.Namespace, alone: dict[str, float]) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

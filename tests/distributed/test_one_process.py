@@ -1,5 +1,6 @@
 """What needs no other rank: the ring's plan, and the parallel ops without a group."""
 
+import inspect
 import itertools
 import subprocess
 import sys
@@ -91,3 +92,13 @@ def test_bad_sequences():
 def test_importing_warploom_leaves_dtensor_alone():
     code = "import sys, warploom; assert 'torch.distributed.tensor' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_each_dtensor_rule_takes_its_op_s_arguments():
+    from warploom.ops.sharding import rules
+
+    names = [name for name in wl.__all__ if hasattr(getattr(wl, name), "__wrapped__")]
+    assert len(names) >= 14
+    for name in names:
+        own = inspect.signature(getattr(wl, name)).parameters
+        inspect.signature(getattr(rules, name)).bind(None, **dict.fromkeys(own))

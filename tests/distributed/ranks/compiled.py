@@ -53,4 +53,6 @@ def check_schemas_and_fakes(world):
         (ops.collective, (x, "reduce_scatter", world.size, "test")),
         (ops.ring_attention, (q, q, q, None, None, None, 0, None, None, 0.0, False, True)),
     ]:
-        torch.library.opcheck(op, (*arguments, *transfer), test_utils=("test_schema", "test_faketensor"))
+        torch.library.opcheck(
+            op, (*arguments, *transfer), test_utils=("test_schema", "test_faketensor")
+        )

@@ -46,10 +46,9 @@ def scaled_dot_product_attention(
 def apply_rope(
     op: Op, x: Tensor, rope: Any, *, positions: Tensor | None = None, out: Tensor | None = None
 ) -> Any:
-    if out is not None:
-        raise ValueError("apply_rope: out cannot be used with a DTensor")
     axes = "b_h_" if positions is None else "bth_"
-    return Split(x=(x, axes), positions=(positions, "bt")).run(op, {"rope": rope}, axes)
+    rotated = Split(x=(x, axes), positions=(positions, "bt")).run(op, {"rope": rope}, axes)
+    return rotated if out is None else out.copy_(rotated)
 
 
 def rms_norm(op: Op, x: Tensor, weight: Tensor | None = None, **options: Any) -> Any:
