@@ -141,6 +141,9 @@ def test_tensors_whose_memory_is_not_their_values():
     assert negated.is_neg()
     with torch.no_grad():
         torch.testing.assert_close(wl.attention(q, k, negated), -wl.attention(q, k, v))
+        assert not wl.attention(q, k, torch._efficientzerotensor(v.shape)).any()
+        with pytest.raises((ValueError, RuntimeError), match="meta"):
+            wl.attention(q, k.to("meta"), v)
     # The gradient of sgn is a zero tensor that has no memory at all.
     assert not torch.autograd.grad(wl.attention(q, k, v).sgn().sum(), q)[0].any()
 

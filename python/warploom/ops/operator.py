@@ -10,12 +10,12 @@ from torch.autograd import forward_ad
 _LIBRARY = torch.library.Library("warploom", "FRAGMENT")
 _SCALARS = frozenset({bool, int, float})
 _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-_is_like_subclass = torch._C._dispatch_isTensorSubclassLike  # Also true inside any dispatch mode.
+is_like_subclass = torch._C._dispatch_isTensorSubclassLike  # Also true inside any dispatch mode.
 
 
 def hides_values(tensor: Tensor) -> bool:
     """Whether there is more to this plain tensor than DLPack would describe."""
-    return _is_like_subclass(tensor) or tensor.is_neg() or tensor._is_zerotensor()
+    return is_like_subclass(tensor) or tensor.is_neg() or tensor._is_zerotensor()
 
 
 def _transformed() -> bool:

@@ -12,7 +12,6 @@ from warploom.ops.attention.shortcut import try_shortcut
 from warploom.ops.sharding import shardable
 
 
-@shardable
 def attention(
     q: Tensor,
     k: Tensor | QuantizedKV,
@@ -59,7 +58,7 @@ def attention(
         out = try_shortcut(q, k, v, mask, scale, False)
         if out is not None:
             return out
-    call = lower(
+    return _attention(
         q,
         k,
         v,
@@ -72,5 +71,11 @@ def attention(
         alibi=alibi,
         sinks=sinks,
         deterministic=deterministic,
+        return_lse=return_lse,
     )
-    return operators.attend(call, return_lse)
+
+
+@shardable
+def _attention(q: Tensor, k: Any, v: Any, *, return_lse: bool, **parts: Any) -> Any:
+    """Apart, so that the shortcut does not pay for the search for DTensors."""
+    return operators.attend(lower(q, k, v, **parts), return_lse)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom._native import UnsupportedError, context, library
+from warploom._native import context, library
 from warploom.ops.attention import kernels
 from warploom.ops.attention.parts import Mask
 from warploom.ops.fallback import why_not_native
-from warploom.ops.operator import hides_values, is_watched
+from warploom.ops.operator import is_like_subclass, is_watched
 
 _NO_MASK = Mask()
 _dense_forward = library.dense_attention_forward
@@ -23,7 +23,8 @@ def try_shortcut(
     if not (
         not is_watched()
         and type(q) is type(k) is type(v) is Tensor
-        and not (hides_values(q) or hides_values(k) or hides_values(v))
+        # Whatever else hides the values of k or v also hides their memory, so the call refuses it.
+        and not (is_like_subclass(q) or q.is_neg() or k.is_neg() or v.is_neg())
         and type(mask) is Mask
         and mask.pattern is None
         and (scale is None or type(scale) is float)
@@ -44,6 +45,6 @@ def try_shortcut(
         _dense_forward(
             q, k, v, out, scale, mask.left, mask.right, mask.chunk, top_left, *context(q)
         )
-    except (UnsupportedError, MemoryError, ValueError):
+    except (RuntimeError, MemoryError, ValueError, BufferError):
         return None  # Nothing was written, and the long way knows what to do.
     return out

@@ -24,7 +24,7 @@ def is_dtensor(value: Any) -> bool:
 
 def shardable(function: Callable[P, T]) -> Callable[P, T]:
     """With a DTensor among the arguments, calls the function of this name in `rules` instead."""
-    name = function.__name__
+    name = function.__name__.lstrip("_")
 
     @functools.wraps(function)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> T:
