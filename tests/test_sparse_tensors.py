@@ -228,3 +228,26 @@ def csr(offsets, columns):
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call(sample("csr")[0])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gradient_of_the_norm_and_dropout_in_place(kind):
+    sparse, dense, _ = sample(kind)
+    (grad,) = torch.autograd.grad(sparse.requires_grad_().norm(), sparse)
+    torch.testing.assert_close(grad.to_dense(), dense / dense.norm())
+    dropped = sparse.clone()
+    assert torch.nn.Dropout(0.5, inplace=True)(dropped) is dropped
+    (grad,) = torch.autograd.grad(dropped.sum(), sparse)
+    torch.testing.assert_close(grad.to_dense(), 2.0 * (dropped.to_dense() != 0))
+    assert 0 < dropped.count_nonzero() < sparse.count_nonzero()
+
+
+@pytest.mark.parametrize("batches", [(), (3,), (2, 3)])
+def test_pytorchs_csr_mask_serves_a_batch(batches):
+    mask = random_mask("csr")
+    a, b = torch.randn(*batches, 12, 5, requires_grad=True), torch.randn(*batches, 5, 20)
+    out = masked_matmul(a, b, mask.to_sparse_csr())
+    assert out.layout == torch.sparse_csr
+    truth = (a @ b)[..., mask]
+    results = [(y, torch.autograd.grad(y.sin().sum(), a)) for y in (out.values(), truth)]
+    torch.testing.assert_close(*results)

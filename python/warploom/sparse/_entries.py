@@ -21,7 +21,7 @@ _aten = torch.ops.aten
 _ELEMENTWISE = {
     *(_aten.alias, _aten.clone, _aten.detach, _aten._to_copy, _aten.fill_, _aten.zero_),
     *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
-    *(_aten.copy_, _aten.addcdiv_, _aten.addcmul_, _aten.lerp_),
+    *(_aten.copy_, _aten.addcdiv_, _aten.addcmul_, _aten.lerp_, _aten.masked_fill_),
 }
 # Zeros do not change these.
 _TOTALS = {_aten.sum.default, _aten.any.default, _aten.count_nonzero.default}

@@ -106,7 +106,13 @@ def _sample_pytorch(a: Tensor, b: Tensor, mask: Tensor) -> Tensor:
     left, right = (x.expand(*batches, -1, -1) for x in (a, b.mT))
     values = torch.linalg.vecdot(left[(*batch, row)], right[(*batch, column)])
     out = torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
-    return out.to_sparse_csr() if mask.layout == torch.sparse_csr else out
+    if mask.layout != torch.sparse_csr:
+        return out
+    # PyTorch converts no batch from COO. Each of its matrices has as many entries.
+    offsets = mask.crow_indices().expand(*batches, -1).contiguous()
+    columns = mask.col_indices().expand(*batches, -1).contiguous()
+    stored = values.view(columns.shape)
+    return torch.sparse_csr_tensor(offsets, columns, stored, shape, check_invariants=False)
 
 
 @_serves(torch.softmax, Tensor.softmax, functional.softmax)
@@ -120,7 +126,7 @@ def _softmax(x: StoredEntries, dim: int, dtype: torch.dtype | None = None, **_: 
 
 @_serves(torch.transpose, Tensor.transpose)
 def _transpose(x: Any, dim0: int, dim1: int) -> Tensor:
-    if {dim0 % x.ndim, dim1 % x.ndim} != {x.ndim - 2, x.ndim - 1}:
+    if {dim - x.ndim if dim >= 0 else dim for dim in (dim0, dim1)} != {-2, -1}:
         raise NotImplementedError("transpose: a sparse tensor swaps only its last two axes")
     transposed: Tensor = x._of(*_structure.transpose(x._structure, x._blocks()))
     return transposed
@@ -131,7 +137,8 @@ _serves(Tensor.mT.__get__)(lambda x: _transpose(x, -2, -1))  # type: ignore[attr
 
 @_serves(torch.dropout, functional.dropout)
 def _dropout(x: StoredEntries, p: float, train: bool = True, **options: bool) -> Tensor:
-    return x._of(x._structure, functional.dropout(x._blocks(), p, options.get("training", train)))
+    out = x._of(x._structure, functional.dropout(x._blocks(), p, options.get("training", train)))
+    return x.copy_(out) if options.get("inplace") else out
 
 
 @_serves(torch.sum, Tensor.sum)
