@@ -184,6 +184,21 @@ def test_favor_estimates_softmax(estimator):
     assert mechanism(40 * q, 40 * k, v).isfinite().all()
 
 
+@pytest.mark.parametrize("norm", [12, 24])
+def test_causal_favor_on_long_vectors(norm):
+    """Their features underflow float32."""
+    torch.manual_seed(0)
+    mechanism = build("favor", causal=True).mechanism
+    q, k, v = torch.randn(3, 1, TOKENS, HEADS, SIZE)
+    q, k = (x * norm * SIZE**0.25 / x.norm(dim=3, keepdim=True) for x in (q, k))
+    out = mechanism(q.requires_grad_(), k.requires_grad_(), v)
+    log_q, log_k = (x.transpose(1, 2) for x in mechanism.logarithms(q.double(), k.double()))
+    weights = (log_q.softmax(3) @ log_k.exp().mT).tril()
+    truth = (weights / weights.sum(3, True) @ v.double().transpose(1, 2)).transpose(1, 2)
+    results = [(y, torch.autograd.grad(y.sin().sum(), (q, k))) for y in (out, truth.float())]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
 def test_favor_redraws_only_in_training():
     layer, x = build("favor", redraw_every=2), torch.randn(1, 8, WIDTH)
     outputs = [layer(x) for _ in range(5)]

@@ -60,3 +60,12 @@ def test_experts_spread_over_two_ranks():
     torch.testing.assert_close(torch.cat(outputs, 1), truth)
     expected = torch.autograd.grad(truth.sin().sum(), list(whole.experts.parameters()))
     torch.testing.assert_close(grads[0] + grads[1], expected)
+
+
+def test_no_key_is_ignored():
+    with pytest.raises(wl.models.ConfigError, match=r"feedforward\.choices is 2"):
+        build(gate="round_robin", choices=2)
+    with pytest.raises(wl.models.ConfigError, match="no grid"):
+        build(expert="conv")
+    layer, x = build(experts=1), torch.randn(1, 3, 8)
+    torch.testing.assert_close(layer(x), layer.experts[0](x))

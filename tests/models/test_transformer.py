@@ -287,3 +287,33 @@ def test_first_weights(scheme):
 def test_wrong_inputs(call, message):
     with pytest.raises(ValueError, match=message):
         call(build(translator()), sentences()[0])
+
+
+@pytest.mark.parametrize(
+    "stacks",
+    [[{"attention": "pooling"}], [{"feedforward": "conv"}], [{}, {"patches": {"size": 2}}]],
+)
+def test_an_oblong_image_does_not_pass_for_a_square_one(stacks):
+    plain = {"width": WIDTH, "attention": {"heads": 2}}
+    first, image = plain | {"patches": {"size": 4}}, torch.randn(1, 3, 8, 32)
+    assert build({"encoder": [first, plain]})(image).shape == (1, 16, WIDTH)
+    model = build({"encoder": [first | stacks[0], *(plain | x for x in stacks[1:])]})
+    with pytest.raises(ValueError, match="not square"):
+        model(image)
+
+
+def test_a_convolution_refuses_what_it_would_get_wrong():
+    source, _, visible = sentences()
+    with pytest.raises(ValueError, match="would mix what it hides"):
+        build({"encoder": stack(feedforward="conv")})(source, source_mask=visible)
+    with pytest.raises(wl.models.ConfigError, match=r"encoder\.feedforward\.out_width is 1"):
+        build({"encoder": stack(feedforward={"name": "conv", "out_width": 1})})
+
+
+def test_reversible_backward_may_run_inside_autocast():
+    model, (source, _, _) = build({"encoder": stack(reversible=True)}), sentences()
+    parameters = list(model.parameters())
+    with torch.autocast("cpu"):
+        inside = torch.autograd.grad(model(source).sin().sum(), parameters)
+        loss = model(source).sin().sum()
+    torch.testing.assert_close(inside, torch.autograd.grad(loss, parameters))

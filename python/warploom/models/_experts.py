@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from warploom.models._config import Count
+from warploom.models._feedforward import ConvMlp
 from warploom.models._mechanism import widened
 from warploom.models._registry import FEEDFORWARDS
 
@@ -68,6 +69,7 @@ class Experts(nn.Module):
     After a call, `balance_loss` holds the gate's auxiliary loss.
 
     Args:
+        choices: For the gate "top_k". By default 2, or 1 if there is only one expert.
         expert: The config of each, or a function that makes one.
         group: A process group, whose ranks each hold an equal run of the experts.
     """
@@ -77,7 +79,7 @@ class Experts(nn.Module):
         *,
         width: Count,
         experts: Count,
-        choices: Count = 2,
+        choices: Count | None = None,
         gate: Literal["top_k", "round_robin"] | nn.Module = "top_k",
         expert: Any = "mlp",
         group: Any = None,
@@ -90,9 +92,12 @@ class Experts(nn.Module):
                 f"experts is {experts}, but needs to be a multiple of {self.ranks} ranks"
             )
         if gate == "top_k":
+            choices = choices or min(experts, 2)
             if choices > experts:
                 raise ValueError(f"choices is {choices}, but there are only {experts} experts")
             gate = TopK(width=width, experts=experts, choices=choices)
+        elif choices is not None:
+            raise ValueError(f"choices is {choices}, but only the gate 'top_k' takes it")
         self.gate = gate if isinstance(gate, nn.Module) else RoundRobin(experts=experts)
         make: Callable[[], nn.Module] = (
             expert
@@ -100,6 +105,8 @@ class Experts(nn.Module):
             else lambda: FEEDFORWARDS.build(expert, "expert", width=width)
         )
         self.experts = nn.ModuleList(make() for _ in range(experts // self.ranks))
+        if isinstance(self.experts[0], ConvMlp):
+            raise ValueError("expert is 'conv', but an expert's tokens make no grid")
         self.balance_loss: Tensor | None = None
 
     def route(self, tokens: Tensor) -> Routes:

@@ -13,6 +13,8 @@ from warploom.models._mechanism import Mechanism, key_bias, widened, without_aut
 from warploom.models._registry import ATTENTIONS
 
 _CHUNK = 64
+_LEAST_PEAK = -500.0  # Of a key's logarithms. Its exponential and their ratios fit float64.
+_LEAST_TOTAL = 1e-30  # Dividing by less would overflow the gradient.
 
 
 def default_features(head_size: int) -> int:
@@ -36,22 +38,34 @@ def linear_attention(log_q: Tensor, log_k: Tensor, v: Tensor, causal: bool) -> T
         log_q, log_k = log_q + peak, log_k - peak
     q = (log_q - log_q.detach().amax(-1, keepdim=True)).exp()
     # A last column of ones makes the denominator.
-    q, k, v = (x.transpose(1, 2) for x in (q, log_k.exp(), functional.pad(v, (0, 1), value=1)))
-    sums = (_running_sums(q, k, v) if causal else q @ (k.mT @ v)).transpose(1, 2)
+    q, log_k, v = (x.transpose(1, 2) for x in (q, log_k, functional.pad(v, (0, 1), value=1)))
+    sums = (_running_sums(q, log_k, v) if causal else q @ (log_k.exp().mT @ v)).transpose(1, 2)
     total = sums[..., -1:]
-    return sums[..., :-1] / total.where(total != 0, 1)
+    return sums[..., :-1] / total.masked_fill(total < _LEAST_TOTAL, 1)
 
 
-def _running_sums(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """tril(q k^T) v: each chunk takes its own keys directly, and earlier ones as one state."""
+def _running_sums(q: Tensor, log_k: Tensor, v: Tensor) -> Tensor:
+    """tril(q exp(log_k)^T) v, each row over the largest feature that it sees.
+
+    Each chunk takes its own keys directly, and earlier ones as one state. The features of a long
+    key underflow float32, so its peak is kept apart from them, in float64.
+    """
     queries = q.shape[2]
     chunks = (queries + _CHUNK - 1) // _CHUNK
-    q, k, v = (
-        functional.pad(x, (0, 0, 0, chunks * _CHUNK - x.shape[2])).unflatten(2, (chunks, _CHUNK))
-        for x in (q, k, v)
-    )
-    earlier = functional.pad((k.mT @ v).cumsum(2), (0, 0, 0, 0, 1, -1))
-    return (q @ earlier + (q @ k.mT).tril() @ v).flatten(2, 3)[:, :, :queries]
+
+    def chunked(x: Tensor, filling: float = 0) -> Tensor:
+        padded = functional.pad(x, (0, 0, 0, chunks * _CHUNK - x.shape[2]), value=filling)
+        return padded.unflatten(2, (chunks, _CHUNK))  # type: ignore[no-any-return]
+
+    q, log_k, v = chunked(q), chunked(log_k, -math.inf), chunked(v)
+    peak = log_k.detach().amax(-1, keepdim=True).clamp(min=_LEAST_PEAK)
+    k, own = (log_k - peak).exp(), peak.double().exp()
+    seen = own.flatten(2, 3).cummax(2).values.view_as(own)
+    first, last = seen[:, :, :, :1], seen[:, :, :, -1:]
+    states = k.mT @ (v * (own / last).to(v.dtype)) * last
+    earlier = (functional.pad(states.cumsum(2), (0, 0, 0, 0, 1, -1)) / first).to(v.dtype)
+    within = q @ k.mT * (own.mT / seen).tril().to(v.dtype)
+    return (q @ earlier * (first / seen).to(v.dtype) + within @ v).flatten(2, 3)[:, :, :queries]
 
 
 @dataclasses.dataclass

@@ -34,7 +34,11 @@ class _Conditions:
         with torch.random.fork_rng(self.devices, device_type=kind):
             torch.set_rng_state(self.host_state)
             set_device_states(self.devices, self.device_states, device_type=kind)
-            with torch.autocast(self.kind, *self.autocast), torch.enable_grad():
+            # Autocast's cache may hold the forward pass's casts, which had no gradient.
+            with (
+                torch.autocast(self.kind, *self.autocast, cache_enabled=False),
+                torch.enable_grad(),
+            ):
                 yield
 
 

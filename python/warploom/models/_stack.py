@@ -10,6 +10,8 @@ from torch.nn import functional
 from warploom.models._block import Block, Norm, NormStyle, make_norm, reversible_steps
 from warploom.models._config import ConfigError, Count, at, construct, wrong
 from warploom.models._embeddings import Patches, Simplicial
+from warploom.models._feedforward import ConvMlp
+from warploom.models._mixers import Pooling, Visual
 from warploom.models._multi_head import attention_layer
 from warploom.models._registry import FEEDFORWARDS, POSITIONS
 from warploom.models._reversible import run_reversibly
@@ -42,6 +44,7 @@ class Flow(NamedTuple):
 class Tokens(NamedTuple):
     values: Tensor
     mask: Tensor | None  # bool [batch, tokens], false at padding.
+    is_oblong: bool = False  # They are the patches of an image, with unequal rows and columns.
 
     @property
     def bias(self) -> Tensor | None:
@@ -66,6 +69,7 @@ class Stack(nn.Module):
         self.reversible = config.reversible
         self.outflow = self._add_embeddings(config, setting)
         self.blocks = nn.ModuleList(self._block(config, setting) for _ in range(config.layers))
+        self._reads_grid = any(isinstance(x, (ConvMlp, Pooling, Visual)) for x in self.modules())
         ends_in_sum = config.norm_style == "pre" and setting.is_last
         self.norm = make_norm(config.norm if ends_in_sum else "none", config.width)
         self.simplicial = None
@@ -105,18 +109,23 @@ class Stack(nn.Module):
             cross = attention_layer(
                 config.cross_attention, at(place, "cross_attention"), **cross_sizes
             )
+        feedforward = FEEDFORWARDS.build(config.feedforward, at(place, "feedforward"), **sizes)
+        if isinstance(feedforward, ConvMlp) and feedforward.down.out_channels != config.width:
+            needs = f"the stack's width, {config.width}"
+            raise wrong(at(place, "feedforward.out_width"), feedforward.down.out_channels, needs)
         return Block(
             width=config.width,
             attention=attention,
             cross_attention=cross,
-            feedforward=FEEDFORWARDS.build(config.feedforward, at(place, "feedforward"), **sizes),
+            feedforward=feedforward,
             norm=config.norm,
             norm_style=config.norm_style,
             residual_scale=setting.residual_scale,
         )
 
     def forward(self, tokens: Tokens, context: Tokens | None = None) -> Tokens:
-        x, mask = tokens = self._embed(tokens)
+        tokens = self._embed(tokens)
+        x = tokens.values
         if context is None or self.blocks[0].cross_attention is None:
             memory = memory_bias = None
         else:
@@ -131,13 +140,23 @@ class Stack(nn.Module):
             for block in self.blocks:
                 x = block(x, memory, bias=tokens.bias, context_bias=memory_bias)
         x = self.norm(x)
-        return Tokens(x if self.simplicial is None else self.simplicial(x), mask)
+        return tokens._replace(values=x if self.simplicial is None else self.simplicial(x))
 
     def _embed(self, tokens: Tokens) -> Tokens:
-        x, mask = tokens
+        x, mask, is_oblong = tokens
+        if mask is not None and (self.patches is not None or self._reads_grid):
+            raise ValueError(
+                "Transformer: got a mask, but patches or a grid layer would mix what it hides"
+            )
+        cuts_image = self.patches is not None and x.ndim == 4
+        if self.patches is not None and cuts_image:
+            is_oblong = self.patches.side_after(x.shape[2]) != self.patches.side_after(x.shape[3])
+        # By their number alone, 2 x 8 patches would pass for 4 x 4.
+        if is_oblong and (self._reads_grid or (self.patches is not None and not cuts_image)):
+            raise ValueError(
+                "Transformer: the image is not square, but a layer needs a square grid of patches"
+            )
         if self.patches is not None:
-            if mask is not None:
-                raise ValueError("Transformer: got a mask, but patches would mix what it hides")
             x = self.patches(x)
         if self.position is not None:
             x = self.position(x)
@@ -148,7 +167,7 @@ class Stack(nn.Module):
                 f"Transformer: a stack got tokens of shape {list(x.shape)}, but needs "
                 f"[batch, tokens, {self.outflow.width}]. Token numbers need the position 'vocab'"
             )
-        return Tokens(x, mask)
+        return Tokens(x, mask, is_oblong)
 
 
 def _refuse_conflicts(config: StackConfig, setting: Setting) -> None:
