@@ -43,7 +43,7 @@ def draw_bars(panel: Panel) -> None:
             if value is not None:
                 top, bottom = sorted((panel.y(value), panel.y(0)))
                 shape = {"x": middle + shift, "y": top, "width": width - 1, "height": bottom - top}
-                panel.canvas.add("rect", "", tip, rx=1.5, fill=colour(index), **shape)
+                panel.canvas.add("rect", "", tip, "", rx=1.5, fill=colour(index), **shape)
 
 
 def _draw_lines(panel: Panel, dashed: Collection[str]) -> None:

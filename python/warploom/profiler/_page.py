@@ -7,7 +7,8 @@ from warploom._text import Table, escaped
 CHART_WIDTH = 500  # Still legible when it shrinks to a phone's.
 
 _STYLE = """
-:root{color-scheme:light dark;--ink:#1f2328;--faint:#59636e;--rule:#d9dee3;--tint:#f6f8fa}
+:root{color-scheme:light dark;--ink:#1f2328;--faint:#59636e;--rule:#d9dee3;--tint:#f6f8fa;
+background:#fff}
 @media(prefers-color-scheme:dark){
 :root{--ink:#e6edf3;--faint:#9198a1;--rule:#30363d;--tint:#161b22;background:#0d1117}}
 body{font:15px/1.5 system-ui,-apple-system,"Segoe UI",Helvetica,Arial,sans-serif;color:var(--ink);
