@@ -199,6 +199,10 @@ def test_causal_favor_on_long_vectors(norm):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
+def test_causal_favor_on_no_tokens():
+    assert build("favor", causal=True)(torch.randn(2, 0, WIDTH)).shape == (2, 0, WIDTH)
+
+
 def test_favor_redraws_only_in_training():
     layer, x = build("favor", redraw_every=2), torch.randn(1, 8, WIDTH)
     outputs = [layer(x) for _ in range(5)]

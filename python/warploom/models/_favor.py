@@ -63,7 +63,7 @@ def _running_sums(q: Tensor, log_k: Tensor, v: Tensor) -> Tensor:
     seen = own.flatten(2, 3).cummax(2).values.view_as(own)
     first, last = seen[:, :, :, :1], seen[:, :, :, -1:]
     states = k.mT @ (v * (own / last).to(v.dtype)) * last
-    earlier = (functional.pad(states.cumsum(2), (0, 0, 0, 0, 1, -1)) / first).to(v.dtype)
+    earlier = (functional.pad(states.cumsum(2), (0, 0, 0, 0, 1, 0))[:, :, :-1] / first).to(v.dtype)
     within = q @ k.mT * (own.mT / seen).tril().to(v.dtype)
     return (q @ earlier * (first / seen).to(v.dtype) + within @ v).flatten(2, 3)[:, :, :queries]
 
