@@ -5,7 +5,7 @@ JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 HOST_ENV = PYTHONPATH=$(CURDIR)/python:$(CURDIR)/compat$${PYTHONPATH:+:$$PYTHONPATH}
 HOST_INTERPRETER = $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
 HOST_PYTHON ?= $(HOST_ENV) $(HOST_INTERPRETER)
-WORKERS = $$($(HOST_PYTHON) -c 'import xdist; print("-n", min($(JOBS), 16))' 2>/dev/null)
+WORKERS = $$($(HOST_PYTHON) -c 'import xdist; print("--dist worksteal -n", min($(JOBS), 16))' 2>/dev/null)
 
 export PATH := $(dir $(PYTHON)):$(PATH)
 # Lets checkouts in different folders share one cache.
