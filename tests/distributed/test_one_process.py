@@ -97,7 +97,9 @@ def test_importing_warploom_leaves_dtensor_alone():
 def test_each_dtensor_rule_takes_its_op_s_arguments():
     from warploom.ops.sharding import rules
 
-    names = [name for name in wl.__all__ if hasattr(getattr(wl, name), "__wrapped__")]
+    codes = {name: getattr(getattr(wl, name), "__code__", None) for name in wl.__all__}
+    wrapper = wl.attention.__code__.co_filename
+    names = [name for name, code in codes.items() if code and code.co_filename == wrapper]
     assert len(names) >= 14
     for name in names:
         own = inspect.signature(getattr(wl, name)).parameters
