@@ -44,6 +44,13 @@ def test_markdown_table():
     ]
 
 
+@pytest.mark.parametrize("results", [[{"a": 1.0}], {"a": 1.0}])
+def test_results_of_another_shape_are_refused(results, tmp_path):
+    for show in (bench.markdown_table, lambda r: bench.bar_plot(r, tmp_path / "plot.svg")):
+        with pytest.raises(TypeError, match="a dict by case"):
+            show(results)
+
+
 def test_plots_are_to_scale_and_keep_names_as_text(tmp_path):
     bench.bar_plot({"x": {"<a>": 10, "b": 30, "c": -5, "d": None}}, path := tmp_path / "plot.svg")
     heights = {tip: float(bar["height"]) for tip, bar in drawn(path, "rect").items()}

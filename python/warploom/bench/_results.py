@@ -29,6 +29,8 @@ def name_of(case: Any) -> str:
 
 
 def contenders_of(results: Results) -> list[str]:
+    if not (isinstance(results, Mapping) and all(isinstance(r, Mapping) for r in results.values())):
+        raise TypeError("results need to be a dict by case, of dicts by contender")
     return list(dict.fromkeys(name for row in results.values() for name in row))
 
 
