@@ -301,3 +301,10 @@ def test_ranks_share_the_first_one_s_plan(tmp_path):
     assert [rank.exitcode for rank in ranks] == [0, 0]
     assert (tmp_path / "0").read_text() == (tmp_path / "1").read_text()
     assert "#0" in (tmp_path / "1").read_text()
+
+
+def test_the_wrapper_refuses_bad_arguments_at_once():
+    with pytest.raises(TypeError, match="module is"):
+        selective_checkpoint_wrapper(torch.relu, 0.5)
+    with pytest.raises(TypeError, match="policy_fn is"):
+        selective_checkpoint_wrapper(torch.nn.ReLU(), policy_fn="aten.mm")

@@ -293,3 +293,46 @@ def test_a_file_of_version_1_still_loads_and_is_still_what_we_write():
     assert bits(layers) == written
     for kind, weight in weights.items():
         assert torch.equal(layers[kind].weight[:, :32], weight[:, :32])
+
+
+def test_a_tie_is_seen_through_a_checkpoint_wrapper():
+    model = nn.Sequential(nn.Embedding(16, 32), nn.Linear(32, 16))
+    model[1].weight = model[0].weight
+    report = quantize_(wl.memory.selective_checkpoint_wrapper(model, 0.5), "int8")
+    assert not report.quantized and model[1].weight is model[0].weight
+
+
+def test_writes_to_the_weight_by_other_routes_are_refused():
+    layer = quantized("int4")[0]
+    for change in (
+        lambda weight: weight.data.zero_(),
+        lambda weight: torch.neg(torch.ones(72, 136), out=weight),
+    ):
+        with pytest.raises(RuntimeError, match="cannot be changed"):
+            change(layer.weight)
+    assert torch.equal(nn.Parameter(layer.weight.detach()), layer.weight.data)
+
+
+@every_kind
+def test_a_checkpoint_keeps_the_product_by_default(kind):
+    model, x = quantized(kind), sample().requires_grad_()
+    loss = wl.memory.checkpoint(model, x).square().sum()
+    again = {str(op) for op in wl.memory.list_operators(loss.backward)}
+    assert "aten.gelu.default" in again and not any("_linear" in name for name in again)
+
+
+def test_an_offloaded_layer_recomputes_with_the_devices_copy(monkeypatch):
+    layer, read = QuantizedLinear(1024, 1024, kind="int8"), []
+    linear = wl.ops.eight_bit.linear
+    monkeypatch.setattr(
+        wl.ops.eight_bit, "linear", lambda x, *stored: read.append(stored[0]) or linear(x, *stored)
+    )
+
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return wl.memory.checkpoint(lambda x: self[0](x).sin(), x, policy_fn=[])
+
+    model = nn.Sequential(Block(layer))
+    wl.memory.offload(model, device="cpu")
+    model(torch.randn(2, 1024, requires_grad=True)).sum().backward()
+    assert len(read) == 2 and read[0] is read[1] is not layer.codes

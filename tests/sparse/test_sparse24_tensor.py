@@ -227,3 +227,14 @@ def test_errors():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_list_is_not_taken_for_a_matrix():
+    with pytest.raises(TypeError, match="sparsify24: x is a list"):
+        sparsify24([[1.0]])
+
+
+def test_a_saved_tensor_names_no_private_module():
+    file = io.BytesIO()
+    torch.save(sparsify24(torch.ones(4, 4)), file)
+    assert b"warploom.sparse\n" in file.getvalue() and b"_tensor24" not in file.getvalue()

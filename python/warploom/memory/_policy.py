@@ -24,7 +24,9 @@ KEPT_BY_DEFAULT = {
     "aten._scaled_dot_product_flash_attention",
     "aten._scaled_dot_product_flash_attention_for_cpu",
     "warploom.attention",
+    "warploom.eight_bit_linear",
     "warploom.gather_linear",
+    "warploom.int4_linear",
     "warploom.linear",
     "warploom.linear_scatter",
     "warploom.ring_attention",
@@ -55,7 +57,7 @@ class Occurrences:
         return count
 
 
-def _as_function(policy: Policy) -> Callable[..., Any]:
+def as_function(policy: Policy) -> Callable[..., Any]:
     operators = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
     if callable(policy) and not isinstance(policy, operators):
         return policy
@@ -75,7 +77,7 @@ class Chooser:
     """Asks a policy about those calls that a recomputation may skip."""
 
     def __init__(self, policy: Policy, replays_draws: bool) -> None:
-        self._policy, self._replays_draws = _as_function(policy), replays_draws
+        self._policy, self._replays_draws = as_function(policy), replays_draws
 
     def keeps(self, call: Dispatch, occurrence: int) -> bool:
         if not call.can_skip(replays_draws=self._replays_draws):

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 
+from warploom._types import wrong_type
 from warploom.memory._checkpoint import checkpoint
 from warploom.memory._plan import Plan, check_budget
-from warploom.memory._policy import Policy
+from warploom.memory._policy import Policy, as_function
 from warploom.memory._profile import profile
 
 
@@ -47,6 +48,9 @@ def selective_checkpoint_wrapper(
     A budget is planned for at the first call with gradients enabled. Under `torch.distributed`,
     every rank must make that call, and all take rank 0's plan.
     """
+    if not isinstance(module, torch.nn.Module):
+        raise wrong_type("selective_checkpoint_wrapper", "module", module, "an nn.Module")
+    as_function(policy_fn)  # Refuses a bad one now, rather than at the first step of training.
     if (memory_budget is None) == (policy_fn is None):
         raise ValueError("selective_checkpoint_wrapper: give one of memory_budget and policy_fn")
     if memory_budget is not None:

@@ -128,7 +128,8 @@ class QuantizedLinear(nn.Module):
         return scheme_of(self.kind, self.out_features, self.in_features, self.group_size)
 
     def _stored(self) -> list[Tensor]:
-        return [self._buffers[name] for name in self._stored_names]  # type: ignore[misc]
+        """As attributes, which is where offload puts the device's copies for a recomputation."""
+        return [getattr(self, name) for name in self._stored_names]
 
     def _dequantize(self) -> Tensor:
         return self._scheme().dequantize(self._stored(), self.dtype)
@@ -144,7 +145,7 @@ class QuantizedLinear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         """Lets `to`, `half` and their kin move the stored tensors, but not convert them."""
-        stored = [self.format, *self._stored()]
+        stored = [self._buffers[name] for name in ("format", *self._stored_names)]
 
         def apply(tensor: Tensor) -> Tensor:
             if not any(tensor is own for own in stored):

@@ -11,6 +11,7 @@ _DESCRIPTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape", "ndim", "is_cuda")]
     + [Tensor.size, Tensor.numel]
 )
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class LazyWeight(Tensor):
@@ -33,6 +34,8 @@ class LazyWeight(Tensor):
         if func in _DESCRIPTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
+        if func == _DATA:  # So that a write to it is refused too, and not lost.
+            return args[0]
         return _call_with_values(func, args, kwargs or {})
 
     @classmethod
@@ -45,7 +48,8 @@ class LazyWeight(Tensor):
 def _call_with_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     writes = name in ("__set__", "__setitem__") or (name.endswith("_") and name[-2:] != "__")
-    if writes and isinstance(args[0] if args else kwargs.get("tensor"), LazyWeight):
+    first = args[0] if args else kwargs.get("tensor")
+    if isinstance(first if writes else kwargs.get("out"), LazyWeight):
         raise RuntimeError(
             f"QuantizedLinear: its weight cannot be changed, as {name} would: "
             "quantise a new one with QuantizedLinear.from_weight"

@@ -53,9 +53,10 @@ def _extent(tensor: Tensor) -> tuple[str, int, int]:
 
 def _ties(model: nn.Module) -> dict[str, str]:
     """For each tensor that shares memory with another of the model's, the name of one such."""
+    # Not the model's own methods: a checkpoint wrapper's give other names than its layers have.
     named = [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
+        *nn.Module.named_parameters(model, remove_duplicate=False),
+        *nn.Module.named_buffers(model, remove_duplicate=False),
     ]
     ties: dict[str, str] = {}
     furthest = ("", 0, "")  # The device, end and name of the tensor that reaches furthest so far.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom._types import require_tensor
 from warploom.ops import sparse24 as ops
 from warploom.ops.attention.lowering import autocast
 from warploom.sparse import _dispatch24  # noqa: F401 - it registers the ops
@@ -73,6 +74,7 @@ def _run(*arguments: Any) -> Any:
 
 
 def _matrix(op: str, x: Tensor) -> Tensor:
+    require_tensor(op, "x", x)
     if x.ndim != 2 or x.dtype not in ops.DTYPES:
         raise ValueError(
             f"{op}: x is {x.dtype} of shape {list(x.shape)}, "

@@ -82,6 +82,7 @@ class Sparse24Tensor(Tensor):
         return result
 
 
+Sparse24Tensor.__module__ = "warploom.sparse"  # So that a pickle holds no private name.
 torch.serialization.add_safe_globals([Sparse24Tensor])
 
 
