@@ -135,7 +135,7 @@ WARPLOOM_INLINE float largest_in_block(u32 largest) {
       __reduce_max_sync(kAllLanes, lane() < blockDim.x / kWarpSize ? of_warps[lane()] : 0)}[0];
 }
 
-extern "C" __global__ void __launch_bounds__(512, 3)
+extern "C" __global__ void __launch_bounds__(512, Run::kPairs ? 3 : 2)
     quantize_rows(const __grid_constant__ QuantizeProblem problem) {
   const Row row(problem);
   wait_for_previous_kernel();
