@@ -51,9 +51,8 @@ int bytes_of_stage(OperandKind kind, int width) {
 /// registers.
 int count_parked_boxes(OperandKind kind, int width) {
   if (kind == OperandKind::kFloat8) return width / kBoxSize;  // Its sums fill the registers.
-  if (kind == OperandKind::kSparse && width == 256)
-    return 1;  // Leaves room for a fifth stage.
-  return 2;
+  // A sparse step is short, so room for a fifth stage is worth more.
+  return kind == OperandKind::kSparse && width == 256 ? 1 : 2;
 }
 
 ProductTiling tile_with(const Gpu& gpu, const Product& product, Width width) {
