@@ -58,7 +58,8 @@ Attention call_of(const Words& words) {
   const int d = words.number("d", 64);
 
   Attention call{.mask = mask_of(words, queries, keys),
-                 .deterministic = words.has("deterministic")};
+                 .deterministic = words.has("deterministic"),
+                 .allow_fp8 = words.has("fp8")};
   int query_batch = batch, key_batch = batch, key_rows = keys;
   const TensorView each_sequence = imaginary(DType::kInt32, {batch});
   if (words.has("packed")) {

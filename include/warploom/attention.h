@@ -79,6 +79,9 @@ struct Attention {
   Dropout dropout{};
   bool deterministic = false;  ///< Gradients repeat bit for bit, as the forward pass always does.
   CacheScales cache_scales{};
+  /// Lets the forward pass round q, k, v and the weights to fp8, where that is faster. Its results
+  /// are then too coarse for a backward pass.
+  bool allow_fp8 = false;
 };
 
 /// What the forward pass writes, and the backward pass reads.

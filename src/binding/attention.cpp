@@ -30,6 +30,7 @@ Attention read_call(Arguments& from) {
   call.score.softcap = from.optional<float>();
   call.dropout = {.rate = from.value<float>(), .seed = tensor(from, "seed")};
   call.deterministic = from.value<bool>();
+  call.allow_fp8 = from.value<bool>();
   from.value<bool>();  // heads_first, which shows in the strides of out.
   call.cache_scales = {.k = tensor(from, "cache_scales.k"), .v = tensor(from, "cache_scales.v")};
   call.mask = read_band(from);

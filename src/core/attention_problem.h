@@ -17,6 +17,7 @@ struct AttentionProblem {
   AttentionParts parts{};
   bool deterministic = false;
   CacheScales cache_scales{};
+  bool allow_fp8 = false;
   int least_queries = 0;  ///< A GPU leaves sequences with fewer to its decoding kernel.
 
   bool quantized() const { return static_cast<bool>(cache_scales.k); }

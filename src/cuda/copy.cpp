@@ -31,7 +31,7 @@ StridedTensor in_words(const TensorView& view) {
 
 }  // namespace
 
-void copy(Queue& queue, const TensorView& to, const TensorView& from, Terms terms) {
+void copy(Queue& queue, const TensorView& to, const TensorView& from) {
   const Kernel kernel("cuda/kernels/copy/copy.cuh", "strided_copy",
                       {{"kToDType", static_cast<int>(to.dtype)},
                        {"kFromDType", static_cast<int>(from.dtype)},
@@ -39,11 +39,13 @@ void copy(Queue& queue, const TensorView& to, const TensorView& from, Terms term
   const std::int64_t runs =
       to.shape[0] * to.shape[1] * to.shape[2] * ceil_div(to.shape[kLastAxis], kCopyRun);
   queue.launch(kernel, {.blocks = ceil_div(runs, kThreads), .threads = kThreads},
-               CopyParams{strided(to), strided(from), terms.count, terms.stride});
+               CopyParams{strided(to), strided(from)});
 }
 
 void fill_with_zeros(Queue& queue, const TensorView& tensor) {
-  copy(queue, tensor, tensor, {.count = 0});
+  TensorView nothing = tensor;
+  nothing.shape[kLastAxis] = 0;
+  copy(queue, tensor, nothing);
 }
 
 TensorView allocate_tensor(Queue& queue, DType dtype, const std::array<std::int64_t, 4>& shape) {

@@ -11,15 +11,9 @@ namespace warploom::cuda {
 
 // Every tensor here has four axes.
 
-/// Several tensors of one layout, `stride` elements apart.
-struct Terms {
-  int count = 1;
-  std::int64_t stride = 0;
-};
-
-/// Writes all of `to` with `from`, or the sum of its terms, and with zeros outside `from`'s shape.
+/// Writes all of `to` with `from`, and with zeros outside `from`'s shape.
 /// Converts between float types, and a bool to 0 or minus infinity.
-void copy(Queue& queue, const TensorView& to, const TensorView& from, Terms terms = {});
+void copy(Queue& queue, const TensorView& to, const TensorView& from);
 
 void fill_with_zeros(Queue& queue, const TensorView& tensor);
 

@@ -60,7 +60,7 @@ constexpr std::array kForms{
          .inputs = R"("l"(a))",
          .types = "f32.e4m3.e4m3"},
     Form{.name = "bytes_from_registers",
-         .width_step = 16,
+         .width_step = 8,
          .template_head = "template <int = 0>",
          .a_parameter = "const u32* a",
          .operands = "{#2, #3, #4, #5}, #1, add, 1, 1",

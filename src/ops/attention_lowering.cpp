@@ -165,7 +165,8 @@ AttentionProblem lower(const Operation& op, const Attention& call) {
                            .v = call.v,
                            .bias = call.score.bias,
                            .deterministic = call.deterministic,
-                           .cache_scales = call.cache_scales};
+                           .cache_scales = call.cache_scales,
+                           .allow_fp8 = call.allow_fp8};
   AttentionParts& parts = problem.parts;
   parts.heads = static_cast<int>(call.q.shape[2]);
   // Back ends divide by it, even when there is no head at all.

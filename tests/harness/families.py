@@ -113,6 +113,13 @@ FAMILIES = {
     "hopper_256": attention(DENSE.but(head_size=256), HOPPER),
     "hopper_paged": attention(PACKED.but(key_layout="paged", backward=False), HOPPER),
     "hopper_pattern": attention(DENSE.but(pattern="per_head", right=None), HOPPER),
+    "hopper_fp8": layer(
+        lambda q, k, v: wl.attention(q, k, v, mask=wl.Mask.causal(), allow_fp8=True),
+        (2, 1601, 8, 120),
+        *[(2, 1700, 2, 120)] * 2,
+        backward=False,
+        backend=HOPPER,
+    ),
     "every_part": attention(EVERY_PART),
     "mma": attention(PACKED.but(head_size=128), MMA),
     "mma_float32": attention(Case(dtype=torch.float32, head_size=24, key_layout="shared"), MMA),

@@ -160,10 +160,10 @@ def make_plan(arguments: argparse.Namespace) -> Plan:
 def _line_up(plan: Plan, table: Table) -> tuple[list[Contender], list[Ratio], list[Ratio]]:
     """The contenders, references first; the ratios with a column; and those with only a mean."""
     own = [ours(backend) for backend in plan.backends]
-    if table.deterministic:
-        strict = [ours(backend, deterministic=True) for backend in plan.backends]
-        ratios = [Ratio(a.name, (b.name,)) for a, b in zip(strict, own, strict=True)]
-        return own + strict, ratios, []
+    if table.option:
+        opted = [ours(backend, option=table.option) for backend in plan.backends]
+        ratios = [Ratio(a.name, (b.name,)) for a, b in zip(opted, own, strict=True)]
+        return own + opted, ratios, []
     peers = [peer for peer in plan.peers if any(map(peer.enters, table.workloads))]
     best = tuple(peer.name for peer in peers if peer.in_pytorch)
     ratios = [Ratio(name, best) for name in plan.backends if best]

@@ -15,17 +15,17 @@ from warploom.bench.workloads import Table, Workload
 _PATIENCE_SECONDS = 90
 _FEWEST_JOBS = 5  # Starting a process takes as long as a few compilations.
 
-Job = tuple[Workload, str, bool]  # The pass's name, and whether it is deterministic.
+Job = tuple[Workload, str, str | None]  # The pass's name, and the table's option.
 
 
 def compile_ahead(tables: Iterable[Table], backends: Sequence[str]) -> None:
     """In another process, so that a kernel that faults here costs no row."""
     jobs = {
-        (workload, pass_name, deterministic)
+        (workload, pass_name, option)
         for table in tables
         for workload in table.workloads
         for pass_name in table.passes
-        for deterministic in (False, table.deterministic)
+        for option in (None, table.option)
     }
     if len(jobs) * len(backends) < _FEWEST_JOBS:
         return
@@ -45,9 +45,9 @@ def _run_all(jobs: Sequence[Job], backends: Sequence[str]) -> None:
 
 
 def _run(job: Job) -> None:
-    workload, pass_name, deterministic = job
+    workload, pass_name, option = job
     # `measure` meets any failure again, and reports it.
     with contextlib.suppress(RuntimeError), torch.autograd.set_multithreading_enabled(False):
         operands = workload.operands(torch.device("cuda"))
-        attend = ours(deterministic=deterministic).prepare(workload, operands)
+        attend = ours(option=option).prepare(workload, operands)
         make_pass(pass_name, attend, operands)()

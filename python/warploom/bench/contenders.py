@@ -31,9 +31,10 @@ class Contender:
     in_pytorch: bool = True
     # Its seed is then on the host, where a backward pass captured alone would fault on it.
     captures_dropout_whole: bool = False
+    rounds_to_fp8: bool = False
 
 
-def _warploom(workload: Workload, operands: Operands, *, deterministic: bool) -> Attend:
+def _warploom(workload: Workload, operands: Operands, **options: Any) -> Attend:
     device = operands.q.device
     mask = None
     if workload.density:
@@ -46,19 +47,24 @@ def _warploom(workload: Workload, operands: Operands, *, deterministic: bool) ->
         sequences=wl.Sequences.packed(workload.offsets(device)) if workload.packed else None,
         bias=operands.bias,
         dropout=workload.dropout,
-        deterministic=deterministic,
+        **options,
     )
 
 
-def ours(backend: str = "warploom", *, deterministic: bool = False) -> Contender:
-    """`backend` is a name such as "hopper" or "mma:99", or "warploom" for the planner's choice."""
+def ours(backend: str = "warploom", *, option: str | None = None) -> Contender:
+    """`backend` is a name such as "hopper" or "mma:99", or "warploom" for the planner's choice.
+
+    `option` is a keyword of `wl.attention` to switch on.
+    """
     name, _, cap = backend.partition(":")
     forced = functools.partial(wl.use_backend, name, int(cap) if cap else None)
+    options: dict[str, Any] = {option: True} if option else {}
     return Contender(
-        f"{backend} deterministic" if deterministic else backend,
-        functools.partial(_warploom, deterministic=deterministic),
+        f"{backend} {option}" if option else backend,
+        functools.partial(_warploom, **options),
         setting=contextlib.nullcontext if backend == "warploom" else forced,
         in_pytorch=False,
+        rounds_to_fp8=option == "allow_fp8",
     )
 
 

@@ -50,9 +50,11 @@ def make_pass(pass_name: str, attend: Attend, operands: Operands) -> Callable[[]
     return lambda: backward(out, leaves, retain=True)
 
 
-def disagreement(workload: Workload, results: Results, reference: Results) -> str | None:
+def disagreement(
+    workload: Workload, results: Results, reference: Results, fp8: bool = False
+) -> str | None:
     """By the norm of the difference, over that of the reference."""
-    allowed = 1e-4 if workload.dtype == torch.float32 else 2e-2
+    allowed = 8e-2 if fp8 else 1e-4 if workload.dtype == torch.float32 else 2e-2
     # Each contender draws its own dropout mask, and two masks differ by the root below.
     allowed += 1.25 * math.sqrt(2 * workload.dropout / (1 - workload.dropout))
     errors = {
@@ -121,6 +123,7 @@ def measure(
         c.name: _warm_up(c, workload, operands, passes) for c in contenders if c.enters(workload)
     }
 
+    fp8 = {contender.name for contender in contenders if contender.rounds_to_fp8}
     row: Row = {}
     for pass_name in passes:
         found = {name: by_pass[pass_name] for name, by_pass in warmed.items()}
@@ -131,7 +134,7 @@ def measure(
         times = race(timers | beside, method or Method())
         cells |= {name: Cell(times.pop(name)) for name in beside}
         for name, seconds in times.items():
-            wrong = disagreement(workload, timers[name].results, timers[first].results)
+            wrong = disagreement(workload, timers[name].results, timers[first].results, name in fp8)
             cells[name] = Cell(seconds, wrong and f"differs from {first} in {wrong}")
         row[pass_name] = cells
     return row

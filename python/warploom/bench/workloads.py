@@ -110,7 +110,7 @@ class Table:
     device: str
     workloads: list[Workload]
     passes: tuple[str, ...] = ("forward", "train")
-    deterministic: bool = False  # Sets our deterministic mode against our usual one, not peers.
+    option: str | None = None  # Sets ours with this keyword against ours without, not peers.
 
 
 def _grid_point(head_size: int, length: int, causal: bool) -> Workload:
@@ -199,7 +199,13 @@ TABLES = {
         "cuda",
         [*(w for w in _GRID if w.queries == 4096), _MODELS[0]],
         passes=("backward", "train"),
-        deterministic=True,
+        option="deterministic",
+    ),
+    "fp8": Table(
+        "cuda",
+        [*(w for w in _GRID if w.head_size > 64 and w.queries > 1024), *_MODELS[:2]],
+        passes=("forward",),
+        option="allow_fp8",
     ),
     **_cpu_tables("cpu", _CPU),
     **_cpu_tables("cpu-masked", _CPU_MASKED),

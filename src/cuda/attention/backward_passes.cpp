@@ -90,7 +90,9 @@ BackwardPasses::BackwardPasses(Queue& queue, const BackwardCall& call, const Opt
              .lse_residual = call.result.lse_residual.as<float>(),
              .lse_grad = call.gradients.lse.as<float>(),
              .sinks_grad = call.gradients.sinks.as<float>(),
-             .sinks_grad_stride = call.gradients.sinks.strides[0]};
+             .sinks_grad_stride = call.gradients.sinks.strides[0],
+             .counters = queue.allocate<int>(BackwardPassParams::kCounters),
+             .split_sums = {}};
 }
 
 void BackwardPasses::prepare() {
@@ -98,20 +100,21 @@ void BackwardPasses::prepare() {
                                        "attention_backward_prepare", problem_)
                             .with({{"kGranuleRows", buffers().padded.granule_rows}});
   queue_.launch(kernel,
-                {.blocks = blocks_, .threads = buffers().padded.granule_rows * kThreadsPerRow},
+                {.blocks = blocks_,
+                 .threads = buffers().padded.granule_rows * kThreadsPerRow,
+                 .overlaps_previous = true},
                 params_);
 }
 
-void BackwardPasses::finish() {
-  if (buffers().query_grad_sums != nullptr) {
-    const int granule = buffers().padded.granule_rows;
-    const Kernel kernel = attention_pass("cuda/kernels/attention/backward_finish.cuh",
-                                         "attention_backward_finish", problem_)
-                              .with({{"kGranuleRows", granule}});
-    queue_.launch(
-        kernel, {.blocks = blocks_, .threads = granule * kThreadsPerRow, .overlaps_previous = true},
-        params_);
-  }
+void BackwardPasses::finish(const KeyGradOutputs* key_grads) {
+  const int granule = buffers().padded.granule_rows, threads = granule * kThreadsPerRow;
+  if (key_grads != nullptr) params_.split_sums = key_grads->sums(threads);
+  const std::int64_t blocks = (buffers().query_grad_sums != nullptr ? blocks_ : 0) +
+                              params_.split_sums.k.blocks + params_.split_sums.v.blocks;
+  queue_.launch(attention_pass("cuda/kernels/attention/backward_finish.cuh",
+                               "attention_backward_finish", problem_)
+                    .with({{"kGranuleRows", granule}}),
+                {.blocks = blocks, .threads = threads, .overlaps_previous = true}, params_);
   if (params_.sinks_grad != nullptr) {
     const Kernel kernel = attention_pass("cuda/kernels/attention/sinks_gradient.cuh",
                                          "attention_sinks_gradient", problem_)
@@ -121,7 +124,7 @@ void BackwardPasses::finish() {
 }
 
 KeyGradOutputs::KeyGradOutputs(Queue& queue, const BackwardCall& call, const Options& options)
-    : queue_(queue), gradients_(call.gradients), k_(gradients_.k), v_(gradients_.v) {
+    : gradients_(call.gradients), k_(gradients_.k), v_(gradients_.v) {
   const Splits splits = choose_splits(call.problem, options);
   splits_ = splits.count();
   walk_ = {call.problem.parts.heads_per_kv() / splits.heads, Divisor(splits.rows)};
@@ -137,10 +140,18 @@ KeyGradTensor KeyGradOutputs::as_kernel_argument(const TensorView& target) const
   return {head_tensor(target), target.elements() / splits_};
 }
 
-void KeyGradOutputs::finish() {
-  if (splits_ == 1) return;
-  copy(queue_, gradients_.k, k_, {splits_, k().split_stride});
-  copy(queue_, gradients_.v, v_, {splits_, v().split_stride});
+SplitSums KeyGradOutputs::sums(int threads) const {
+  if (splits_ == 1) return {};
+  const auto sum_of = [&](const TensorView& parts, const TensorView& total) {
+    const std::int64_t blocks = ceil_div(total.elements(), threads * SplitSums::kThreadColumns);
+    return SplitSum{parts.as<float>(), total.elements(), head_tensor(total),
+                    static_cast<int>(blocks)};
+  };
+  return {.k = sum_of(k_, gradients_.k),
+          .v = sum_of(v_, gradients_.v),
+          .splits = splits_,
+          .heads = Divisor(static_cast<int>(k_.shape[2])),
+          .rows = Divisor(static_cast<int>(k_.shape[1]))};
 }
 
 }  // namespace warploom::cuda

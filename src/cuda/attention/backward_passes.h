@@ -4,6 +4,8 @@
 
 namespace warploom::cuda {
 
+class KeyGradOutputs;
+
 /// The memory-bound kernels before and after a backward's products, and the buffers between them.
 class BackwardPasses {
  public:
@@ -16,11 +18,14 @@ class BackwardPasses {
 
   const BackwardBuffers& buffers() const { return params_.buffers; }
 
-  /// Fills the statistics, and clears the sums of dQ. Plan other schedules first: then the main
-  /// kernel follows directly, and can overlap it.
+  /// A ticket counter for the kernel that holds `side`.
+  int* counter(Side side) const { return params_.counters + static_cast<int>(side); }
+
+  /// Fills the statistics, and clears the sums of dQ and the counters. Plan other schedules first:
+  /// then the main kernel follows directly, and can overlap it.
   void prepare();
-  /// Writes dQ from its sums, if there are any, and the gradient of the sinks, if it is wanted.
-  void finish();
+  /// Writes the gradients that are still sums or parts in float32, and that of the sinks.
+  void finish(const KeyGradOutputs* key_grads);
 
  private:
   Queue& queue_;
@@ -45,12 +50,12 @@ class KeyGradOutputs {
   KeyGradTensor k() const { return as_kernel_argument(k_); }
   KeyGradTensor v() const { return as_kernel_argument(v_); }
 
-  void finish();
+  /// What is left to do for blocks of so many threads.
+  SplitSums sums(int threads) const;
 
  private:
   KeyGradTensor as_kernel_argument(const TensorView& target) const;
 
-  Queue& queue_;
   const AttentionGradients& gradients_;
   int splits_ = 1;
   WalkSplits walk_;

@@ -2,16 +2,19 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
+#include <utility>
 
 #include "cuda/attention/backward_passes.h"
+#include "cuda/attention/hopper_fp8.h"
 #include "cuda/attention/hopper_tiles.h"
+#include "cuda/attention/hopper_waves.h"
 #include "cuda/copy.h"
 #include "cuda/kernels/attention/hopper/params.h"
 
 namespace warploom::cuda::hopper {
 namespace {
 
-constexpr int kGroupThreads = 128;
 constexpr std::uint32_t kBoxColumns = 64;
 constexpr std::uint64_t kElementBytes = 2;
 /// Times TileSource::kRaggedRows, this is 2^64.
@@ -39,13 +42,13 @@ TileSource tile_source(Queue& queue, const TensorView& tensor, int rows, bool ra
                          .sizes = {size(3), size(1), size(2), size(0)},
                          .byte_strides = {row, byte_stride(tensor, 2), batch},
                          .box = {kBoxColumns, static_cast<std::uint32_t>(rows), 1, 1, 1}};
-  if (!ragged) return {queue.tensor_map(layout), 0};
+  if (!ragged) return {queue.tensor_map(layout), 0, {}};
   layout.rank = 5;
   layout.sizes[1] = TileSource::kRaggedRows;
   layout.sizes[3] = layout.sizes[4] = std::numeric_limits<int>::max();
   layout.byte_strides[2] = row;
   layout.byte_strides[3] = kWrapStride - row;
-  return {queue.tensor_map(layout), row == 0 ? 0 : static_cast<int>(batch / row)};
+  return {queue.tensor_map(layout), row == 0 ? 0 : static_cast<int>(batch / row), {}};
 }
 
 bool pages_hold_boxes(const AttentionProblem& problem) {
@@ -62,13 +65,11 @@ class Launcher {
     params.heads_per_kv = Divisor(problem.parts.heads_per_kv());
   }
 
-  PlannedSchedule plan(const Tiles& tiles, int splits, int granule_rows) const {
-    return plan_schedule(queue_, problem_,
-                         {.side = tiles.side,
-                          .tile_rows = tiles.held_rows(),
-                          .splits = splits,
-                          .granule_rows = granule_rows,
-                          .persistent_blocks = queue_.gpu().multiprocessors});
+  PlannedSchedule plan(const Tiles& tiles, ScheduleRequest request) const {
+    request.side = tiles.side;
+    request.tile_rows = tiles.held_rows();
+    request.persistent_blocks = queue_.gpu().multiprocessors;
+    return plan_schedule(queue_, problem_, request);
   }
 
   /// Gives the bias q's type and aligned rows, if these tiles need that. Broadcast axes stay so.
@@ -87,18 +88,13 @@ class Launcher {
 
   void launch(const char* file, const char* entry, const Tiles& tiles,
               const PlannedSchedule& planned) {
-    const bool ragged = !problem_.parts.dense();
     params.schedule = planned.schedule;
-    params.q = tile_source(queue_, problem_.q, tiles.query_rows, ragged);
-    if (is_paged(problem_) && !tiles.page_boxes) {
-      params.k_pages = head_tensor(problem_.k);
-      params.v_pages = head_tensor(problem_.v);
+    if (tiles.fp8) {
+      const QuantizeParams rounded = quantize_operands(queue_, problem_, tiles);
+      params.q.fp8 = rounded.q.to, params.k.fp8 = rounded.k.to, params.v.fp8 = rounded.v.to;
     } else {
-      const int rows = tiles.page_boxes ? kPageBoxRows : tiles.key_rows;
-      params.k = tile_source(queue_, problem_.k, rows, ragged);
-      params.v = tile_source(queue_, problem_.v, rows, ragged);
+      map_operands(tiles);
     }
-    if (out_grad) params.out_grad = tile_source(queue_, out_grad, tiles.query_rows, ragged);
     if (tiles.bias_stages != 0) params.bias = bias_map(tiles.query_rows);
 
     const int shared_bytes = tiles.shared_bytes(problem_.head_size());
@@ -117,6 +113,9 @@ class Launcher {
                  {"kSharedBytes", shared_bytes},
                  {"kProducerRegisters", tiles.producer_registers},
                  {"kPageBoxes", tiles.page_boxes},
+                 {"kFp8", tiles.fp8},
+                 {"kOnesColumns", tiles.ones_columns},
+                 {"kCutsWalks", params.cut_waves.steps != 0},
                  {"kSplit", split},
                  {"kSumsQueryGrad", tiles.query_grad == QueryGrad::kSummed},
                  {"kStoresQueryGrad", tiles.query_grad == QueryGrad::kStored}});
@@ -132,6 +131,20 @@ class Launcher {
   TensorView out_grad{};
 
  private:
+  void map_operands(const Tiles& tiles) {
+    const bool ragged = !problem_.parts.dense();
+    params.q = tile_source(queue_, problem_.q, tiles.query_rows, ragged);
+    if (is_paged(problem_) && !tiles.page_boxes) {
+      params.k_pages = head_tensor(problem_.k);
+      params.v_pages = head_tensor(problem_.v);
+    } else {
+      const int rows = tiles.page_boxes ? kPageBoxRows : tiles.key_rows;
+      params.k = tile_source(queue_, problem_.k, rows, ragged);
+      params.v = tile_source(queue_, problem_.v, rows, ragged);
+    }
+    if (out_grad) params.out_grad = tile_source(queue_, out_grad, tiles.query_rows, ragged);
+  }
+
   TensorMap bias_map(int rows) const {
     const AttentionParts& parts = problem_.parts;
     const auto size = [](int count) { return static_cast<std::uint64_t>(count); };
@@ -167,19 +180,25 @@ bool serves_backward(const BackwardCall& call) {
 }
 
 void forward(Queue& queue, const AttentionProblem& problem, const AttentionResult& result) {
-  const Tiles tiles = forward_tiles(queue.gpu(), problem, pages_hold_boxes(problem));
+  const Operands operands = gains_from_fp8(problem)     ? Operands::kFp8
+                            : pages_hold_boxes(problem) ? Operands::kPageBoxes
+                                                        : Operands::kAsGiven;
+  const Tiles tiles = forward_tiles(queue.gpu(), problem, operands);
   Launcher launcher(queue, problem);
   launcher.params.outputs = forward_outputs(result);
   launcher.stage_bias(tiles);
+  const PlannedSchedule planned =
+      launcher.plan(tiles, {.splits = ceil_div(problem.value_size(), tiles.value_columns),
+                            .first_row = first_query_row(problem, tiles)});
+  launcher.params.cut_waves = cut_last_waves(queue, problem, tiles, planned);
   launcher.launch("cuda/kernels/attention/hopper/forward.cuh", "attention_hopper_forward", tiles,
-                  launcher.plan(tiles, ceil_div(problem.value_size(), tiles.value_columns), 0));
+                  planned);
 }
 
 void backward(Queue& queue, const BackwardCall& call) {
   const AttentionProblem& problem = call.problem;
   const Tiles tiles = key_gradient_tiles(queue.gpu(), problem);
-  const int granule_rows = tiles.query_rows;
-  BackwardPasses passes(queue, call, {granule_rows, tiles.query_grad == QueryGrad::kSummed});
+  BackwardPasses passes(queue, call, {tiles.query_rows, tiles.query_grad == QueryGrad::kSummed});
   KeyGradOutputs key_grads(queue, call,
                            {tiles.key_rows, tiles.query_rows, queue.gpu().multiprocessors});
 
@@ -190,8 +209,18 @@ void backward(Queue& queue, const BackwardCall& call) {
   launcher.params.k_grad = key_grads.k();
   launcher.params.v_grad = key_grads.v();
   launcher.params.splits = key_grads.walk();
-  launcher.stage_bias(tiles);
-  const PlannedSchedule planned = launcher.plan(tiles, key_grads.splits(), granule_rows);
+  const auto prepared = [&](const Tiles& own, int splits) {
+    launcher.stage_bias(own);
+    return launcher.plan(own, {.splits = splits,
+                               .granule_rows = tiles.query_rows,
+                               .cleared_counter = passes.counter(own.side)});
+  };
+  const PlannedSchedule planned = prepared(tiles, key_grads.splits());
+  std::optional<std::pair<Tiles, PlannedSchedule>> by_query;
+  if (tiles.query_grad == QueryGrad::kNone) {
+    const Tiles query_tiles = query_gradient_tiles(queue.gpu(), problem);
+    by_query = {query_tiles, prepared(query_tiles, 1)};
+  }
 
   passes.prepare();
   if (is_wide(problem)) {
@@ -201,15 +230,11 @@ void backward(Queue& queue, const BackwardCall& call) {
     launcher.launch("cuda/kernels/attention/hopper/key_gradient.cuh",
                     "attention_hopper_key_gradient", tiles, planned);
   }
-  if (tiles.query_grad == QueryGrad::kNone) {
-    const Tiles by_query = query_gradient_tiles(queue.gpu(), problem);
-    launcher.stage_bias(by_query);
+  if (by_query) {
     launcher.launch("cuda/kernels/attention/hopper/query_gradient.cuh",
-                    "attention_hopper_query_gradient", by_query,
-                    launcher.plan(by_query, 1, granule_rows));
+                    "attention_hopper_query_gradient", by_query->first, by_query->second);
   }
-  passes.finish();
-  key_grads.finish();
+  passes.finish(&key_grads);
 }
 
 }  // namespace warploom::cuda::hopper

@@ -1,31 +1,20 @@
 #include "cuda/attention/hopper_tiles.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <utility>
 
-#include "cuda/attention/schedule.h"
+#include "cuda/attention/hopper_waves.h"
+#include "cuda/kernels/attention/hopper/params.h"
 
 namespace warploom::cuda::hopper {
 namespace {
 
-constexpr int kGroupRows = 64;
 constexpr int kPanelColumns = 64, kPanelRowBytes = 128, kTileAlignment = 1024;
 constexpr int kRecordBytes = 768;  // Barriers, Works and Steps.
 
 int tile_bytes(int rows, int columns) {
   return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes;
-}
-
-int widest_head(const AttentionProblem& problem) {
-  return std::max(problem.head_size(), problem.value_size());
-}
-
-/// Whether scores or weights pass through more than a mask and an exponential, which takes
-/// registers.
-bool has_busy_scores(const AttentionProblem& problem) {
-  return !has_plain_scores(problem.parts) || problem.parts.seed != nullptr;
 }
 
 /// Grows a layout by what is worth most first, while it fits.
@@ -50,28 +39,11 @@ struct ForwardShape {
   int groups, key_rows;
 };
 
-/// In scores computed by the busiest SM, padding included.
-double forward_cost(const Gpu& gpu, const AttentionProblem& problem, ForwardShape shape) {
-  // What a step and a work cost beyond their scores, in keys.
-  constexpr double kStepOverhead = 12, kWorkOverhead = 64;
-  // A third warpgroup shares each load, and hides more of the softmax, which bounds small heads.
-  const double gain = shape.groups == 2                                         ? 1
-                      : widest_head(problem) <= 96 && !has_busy_scores(problem) ? 1.2
-                                                                                : 1.1;
-  const int rows = shape.groups * kGroupRows;
-  const WalkLengths walks = walk_lengths(problem.parts, Side::kQueries, rows, shape.key_rows);
-  const auto cost = [&](double steps) {
-    return rows * (steps * (shape.key_rows + kStepOverhead) + kWorkOverhead) / gain;
-  };
-  const double waves = walks.tiles * problem.parts.heads / gpu.multiprocessors;
-  return walks.even() ? std::ceil(waves) * cost(walks.mean)
-                      : std::max(waves * cost(walks.mean), cost(walks.longest));
-}
-
 /// A consumer's output, scores and rounded weights must leave it registers to work with.
-bool fits_registers(const AttentionProblem& problem, ForwardShape shape, int value_columns) {
-  const int fragments = value_columns / 2 + shape.key_rows / 2 + shape.key_rows / 4;
-  const int room = shape.groups == 3 ? 132 : 196;
+bool fits_registers(const AttentionProblem& problem, const Tiles& tiles) {
+  const int fragments = (tiles.value_columns + tiles.ones_columns + tiles.key_rows) / 2 +
+                        tiles.key_rows / (tiles.fp8 ? 8 : 4);
+  const int room = tiles.groups == 3 ? 132 : 196;
   return fragments <= room - (has_busy_scores(problem) ? 16 : 0);
 }
 
@@ -80,12 +52,21 @@ bool fits_registers(const AttentionProblem& problem, ForwardShape shape, int val
 int Tiles::shared_bytes(int head_size) const {
   const int statistics =
       side == Side::kKeys ? query_stages * kStatistics * query_rows * int{sizeof(float)} : 0;
-  return round_up(kRecordBytes + statistics, kTileAlignment) +
-         query_stages * tile_bytes(query_rows, head_size) +
-         key_stages * tile_bytes(key_rows, head_size) +
-         value_stages * tile_bytes(key_rows, value_columns) +
+  const int head_bytes = fp8 ? fp8_depth(head_size) : tile_bytes(1, head_size);
+  const int value_bytes = fp8 ? value_columns + ones_columns : tile_bytes(1, value_columns);
+  const int operands = (query_stages * query_rows + key_stages * key_rows) * head_bytes +
+                       value_stages * key_rows * value_bytes;
+  return round_up(kRecordBytes + statistics, kTileAlignment) + round_up(operands, kTileAlignment) +
          out_grad_stages * tile_bytes(query_rows, value_columns) +
          bias_stages * tile_bytes(query_rows, key_rows) + kernel_bytes;
+}
+
+int widest_head(const AttentionProblem& problem) {
+  return std::max(problem.head_size(), problem.value_size());
+}
+
+bool has_busy_scores(const AttentionProblem& problem) {
+  return !has_plain_scores(problem.parts) || problem.parts.seed != nullptr;
 }
 
 bool is_wide(const AttentionProblem& problem) { return widest_head(problem) > kMaxNarrowHead; }
@@ -96,36 +77,41 @@ bool bias_comes_in_tiles(const AttentionProblem& problem) {
          problem.parts.bias.key_stride != 0 && problem.parts.keys.rows != 0;
 }
 
-Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem, bool pages_hold_boxes) {
+Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem, Operands operands) {
+  const bool pages_hold_boxes = operands == Operands::kPageBoxes, fp8 = operands == Operands::kFp8;
   const int slices = ceil_div(problem.value_size(), kMaxAccumulatorColumns);
-  const int value_columns =
-      slices == 1 ? problem.value_size() : round_up(ceil_div(problem.value_size(), slices), 8);
+  const int value_columns = round_up(ceil_div(problem.value_size(), slices), 8);
   const auto smallest_layout = [&](ForwardShape shape) {
-    return Tiles{.groups = shape.groups,
-                 .query_rows = shape.groups * kGroupRows,
-                 .key_rows = shape.key_rows,
-                 .value_columns = value_columns,
-                 .query_stages = 1,
-                 .bias_stages = bias_comes_in_tiles(problem) && shape.key_rows >= 64 ? 2 : 0,
-                 .producer_registers = shape.groups == 3   ? 32
-                                       : is_paged(problem) ? 56
-                                                           : 40,
-                 .page_boxes = pages_hold_boxes && shape.key_rows % kGroupRows == 0};
+    return Tiles{
+        .groups = shape.groups,
+        .query_rows = shape.groups * kGroupRows,
+        .key_rows = shape.key_rows,
+        .value_columns = value_columns,
+        .query_stages = 1,
+        .bias_stages = bias_comes_in_tiles(problem) && shape.key_rows >= 64 ? 2 : 0,
+        .kernel_bytes = fp8 ? shape.groups * kGroupRows * value_columns * int{sizeof(float)} : 0,
+        .producer_registers = shape.groups == 3   ? 32
+                              : is_paged(problem) ? 56
+                                                  : 40,
+        .page_boxes = pages_hold_boxes && shape.key_rows % kGroupRows == 0,
+        .fp8 = fp8,
+        .ones_columns = fp8 && value_columns < kMaxAccumulatorColumns ? 8 : 0};
   };
 
   Tiles tiles;
   double least = std::numeric_limits<double>::infinity();
   for (const int groups : {2, 3}) {
-    for (const int key_rows : {128, 96, 80, 64, 32}) {
+    for (const int key_rows : {192, 128, 96, 80, 64, 32}) {
       const ForwardShape shape{groups, key_rows};
+      if (fp8 ? kScaledRows % key_rows != 0 : key_rows > 128) continue;
       if (is_patterned(problem) && (groups != 2 || kPatternBlock % key_rows != 0)) continue;
       // A third warpgroup leaves the producer too few registers to gather pages.
       if (groups == 3 && (key_rows < 80 || is_paged(problem))) continue;
       const Tiles candidate = smallest_layout(shape);
       if (pages_hold_boxes && !candidate.page_boxes && key_rows > kGroupRows) continue;
-      if (!fits_registers(problem, shape, value_columns)) continue;
+      if (!fits_registers(problem, candidate)) continue;
       if (candidate.shared_bytes(problem.head_size()) > gpu.shared_bytes) continue;
-      const double cost = forward_cost(gpu, problem, shape);
+      const double cost = forward_cost(gpu, problem, candidate);
       if (cost < least) tiles = candidate, least = cost;
     }
   }
@@ -143,7 +129,7 @@ Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
               .key_stages = 1,
               .value_stages = 1,
               .out_grad_stages = 2,
-              .producer_registers = 40};
+              .producer_registers = is_wide(problem) ? 40 : 24};
   Budget budget(gpu, problem, tiles);
   if (is_wide(problem)) {
     tiles.kernel_bytes = 2 * tiles.key_rows * tiles.query_rows * int{sizeof(float)};

@@ -21,6 +21,8 @@ struct Tiles {
   int kernel_bytes = 0;  ///< Of the shared memory that the kernel adds to the pipeline's.
   int producer_registers = 0;
   bool page_boxes = false;  ///< TMA loads paged keys; otherwise they are gathered.
+  bool fp8 = false;
+  int ones_columns = 0;  ///< Beside fp8 values, to add up the weights.
   QueryGrad query_grad = QueryGrad::kNone;
 
   int held_rows() const { return side == Side::kQueries ? query_rows : key_rows; }
@@ -30,13 +32,25 @@ struct Tiles {
 /// Past this head size, a warpgroup has registers for dK or dV but not both.
 constexpr int kMaxNarrowHead = 128;
 constexpr int kMaxAccumulatorColumns = 256;
+constexpr int kGroupRows = 64, kGroupThreads = 128;
 
+int widest_head(const AttentionProblem& problem);
 bool is_wide(const AttentionProblem& problem);
+
+/// Whether scores or weights pass through more than a mask and an exponential, which takes
+/// registers.
+bool has_busy_scores(const AttentionProblem& problem);
 
 /// Whether TMA can bring the bias, after a copy if need be.
 bool bias_comes_in_tiles(const AttentionProblem& problem);
 
-Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem, bool pages_hold_boxes);
+/// The bytes of a row of q or k in fp8.
+inline int fp8_depth(int head_size) { return round_up(head_size, 32); }
+
+/// How the forward pass gets its keys and values.
+enum class Operands : std::uint8_t { kAsGiven, kPageBoxes, kFp8 };
+
+Tiles forward_tiles(const Gpu& gpu, const AttentionProblem& problem, Operands operands);
 Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem);
 Tiles query_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem);
 

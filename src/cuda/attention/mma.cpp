@@ -74,12 +74,13 @@ class BackwardKernel {
                                      {"kSplit", key_grads_ && key_grads_->splits() > 1},
                                      {"kSharedKeys", adds_to_shared_keys()}});
     queue_.launch(kernel, launch_of(plan_, tiles_), params_);
-    if (key_grads_) key_grads_->finish();
     if (adds_to_shared_keys()) {
       copy(queue_, call_.gradients.k, k_sums_);
       copy(queue_, call_.gradients.v, v_sums_);
     }
   }
+
+  const KeyGradOutputs* key_grads() const { return key_grads_ ? &*key_grads_ : nullptr; }
 
  private:
   bool owns_keys() const { return plan_.role != Role::kQueryGrad; }
@@ -169,7 +170,7 @@ void backward(Queue& queue, const BackwardCall& call) {
   passes.prepare();
   by_keys.run();
   if (by_queries) by_queries->run();
-  passes.finish();
+  passes.finish(by_keys.key_grads());
 }
 
 void bias_gradient(Queue& queue, const BackwardCall& call) {

@@ -31,21 +31,6 @@ bool has_uneven_walks(const AttentionProblem& problem, const ScheduleRequest& re
          !walk_lengths(problem.parts, request.side, request.tile_rows, request.tile_rows).even();
 }
 
-/// How many lanes can deal their tiles together before what they walk overflows the L2 cache.
-int lanes_in_cache(const Gpu& gpu, const AttentionProblem& problem,
-                   const ScheduleRequest& request) {
-  const AttentionParts& parts = problem.parts;
-  std::int64_t row_bytes = (problem.head_size() + problem.value_size()) * size_of(problem.q.dtype);
-  if (request.side == Side::kKeys) row_bytes += problem.head_size() * std::int64_t{sizeof(float)};
-  const std::int64_t head_bytes = row_bytes * spans_of(parts, opposite(request.side)).rows;
-  const std::int64_t heads = gpu.l2_bytes / 2 / std::max<std::int64_t>(head_bytes, 1);
-  const std::int64_t lanes = request.side == Side::kQueries
-                                 ? std::max<std::int64_t>(heads, 1) * parts.heads_per_kv()
-                                 : heads / parts.heads_per_kv();
-  return static_cast<int>(std::clamp<std::int64_t>(lanes, 1, kMaxRows / request.splits)) *
-         request.splits;
-}
-
 void number_tiles(Queue& queue, const AttentionProblem& problem, const ScheduleRequest& request,
                   Schedule& schedule) {
   const AttentionParts& parts = problem.parts;
@@ -54,14 +39,20 @@ void number_tiles(Queue& queue, const AttentionProblem& problem, const ScheduleR
     schedule.granules_per_sequence = ceil_div(parts.queries.rows, request.granule_rows);
   }
   const int lanes = schedule.tickets / schedule.tiles;
-  const bool uneven = has_uneven_walks(problem, request);
-  const int section =
-      std::min(lanes, uneven ? lanes_in_cache(queue.gpu(), problem, request) : request.splits);
+  schedule.first_row = request.first_row;
+  const bool uneven = schedule.first_row != 0 || has_uneven_walks(problem, request);
+  // Lanes that read the same keys go together. Larger sections only strain the L2 cache, but the
+  // last must outlast the longest walk of the one before it.
+  const int section = request.splits * (request.side == Side::kQueries ? parts.heads_per_kv() : 1);
+  const int last_tickets = uneven ? 2 * queue.gpu().multiprocessors : 0;
+  const int last_lanes = std::clamp(ceil_div(last_tickets, schedule.tiles), section, lanes);
   schedule.section_lanes = Divisor(section);
   schedule.section_tickets = Divisor(section * schedule.tiles);
-  schedule.last_section = lanes / section - 1;
-  schedule.last_section_lanes = Divisor(section + lanes % section);
-  if (uneven && request.persistent_blocks != 0 && schedule.tickets > request.persistent_blocks) {
+  schedule.last_section = (lanes - last_lanes) / section;
+  schedule.last_section_lanes = Divisor(lanes - schedule.last_section * section);
+  schedule.counter = request.cleared_counter;
+  if (uneven && schedule.counter == nullptr && request.persistent_blocks != 0 &&
+      schedule.tickets > 2 * request.persistent_blocks) {
     schedule.counter = queue.allocate<int>(1);
     queue.fill(schedule.counter, 1, 0);
   }
@@ -107,14 +98,15 @@ int typical_length(const AttentionParts& parts, Side side) {
   return spans.shared_batch ? ceil_div(spans.rows, std::max(parts.sequences, 1)) : spans.rows;
 }
 
-WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows, int step_rows) {
+WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows, int step_rows,
+                         int first_row) {
   constexpr int kMaxSamples = 8;
   const Visibility visibility{parts.band, typical_length(parts, Side::kQueries),
                               typical_length(parts, Side::kKeys)};
   const int length = std::max(visibility.length(side), 1), tiles = ceil_div(length, tile_rows);
   const auto rows_met = [&](int tile) {
-    const int first = tile * tile_rows;
-    return visibility.met_by_any(side, {first, std::min(first + tile_rows, length)});
+    const int first = first_row + tile * tile_rows;
+    return visibility.met_by_any(side, {std::max(first, 0), std::min(first + tile_rows, length)});
   };
   const auto steps_of = [&](int tile) {
     const Interval met = rows_met(tile);
@@ -148,7 +140,9 @@ PlannedSchedule plan_schedule(Queue& queue, const AttentionProblem& problem,
     list_tiles(queue, problem, request, schedule);
   }
   const int limit = request.persistent_blocks != 0 ? request.persistent_blocks : schedule.tickets;
-  return {schedule, std::min(schedule.tickets, limit)};
+  const int blocks = std::min(schedule.tickets, limit);
+  schedule.blocks = Divisor(std::max(blocks, 1));
+  return {schedule, blocks};
 }
 
 }  // namespace warploom::cuda

@@ -8,13 +8,15 @@
 namespace warploom::cuda {
 
 struct ScheduleRequest {
-  Side side;  ///< Whose tiles the blocks hold.
-  int tile_rows;
+  Side side{};  ///< Whose tiles the blocks hold.
+  int tile_rows = 0;
   int splits = 1;        ///< Works for each tile and head.
   int granule_rows = 0;  ///< Of the backward's buffers; 0 in the forward pass.
   /// With 0, every ticket has a block, which exits if it is not listed.
   int persistent_blocks = 0;
   bool in_order = false;  ///< Lists tiles by sequence, and so numbers them alike in every run.
+  int first_row = 0;      ///< Of a dense batch: see Schedule.
+  int* cleared_counter = nullptr;  ///< One that an earlier kernel clears, which saves a launch.
 };
 
 struct PlannedSchedule {
@@ -36,7 +38,8 @@ struct WalkLengths {
 
   bool even() const { return longest == mean; }
 };
-WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows, int step_rows);
+WalkLengths walk_lengths(const AttentionParts& parts, Side side, int tile_rows, int step_rows,
+                         int first_row = 0);
 
 /// The mean length of a sequence, if the sequences fill their tensor.
 int typical_length(const AttentionParts& parts, Side side);

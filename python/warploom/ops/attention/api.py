@@ -26,6 +26,7 @@ def attention(
     alibi: Tensor | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
+    allow_fp8: bool = False,
     return_lse: bool = False,
 ) -> Any:
     """Exact attention, in linear memory. All of its parts combine.
@@ -48,13 +49,15 @@ def attention(
         alibi: Slopes, [heads] or [sequences, heads].
         sinks: [heads], the score of one more key whose value is zero. May have a gradient.
         deterministic: Makes gradients repeat bit for bit, as the output always does.
+        allow_fp8: Lets a call without gradients multiply in fp8 where that is faster: long dense
+            batches on Hopper. The output's error grows to a few percent.
         return_lse: Also return the differentiable log-sum-exp, float32 [batch, heads, queries].
 
     Returns:
         [batch, queries, heads, value size], contiguous; or that and the LSE.
     """
     no_tensor_parts = sequences is None and bias is None and alibi is None and sinks is None
-    if no_tensor_parts and softcap is None and not (dropout or return_lse):
+    if no_tensor_parts and softcap is None and not (dropout or allow_fp8 or return_lse):
         out = try_shortcut(q, k, v, mask, scale, False)
         if out is not None:
             return out
@@ -72,6 +75,7 @@ def attention(
         sinks=sinks,
         deterministic=deterministic,
         return_lse=return_lse,
+        allow_fp8=allow_fp8,
     )
 
 

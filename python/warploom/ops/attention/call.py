@@ -19,6 +19,7 @@ class Call(NamedTuple):
     dropout: float = 0.0
     seed: Tensor | None = None
     deterministic: bool = False
+    allow_fp8: bool = False
     heads_first: bool = False  # The output's memory is laid out [batch, heads, queries, size].
     k_scales: Tensor | None = None  # With these, k and v are the codes of a `QuantizedKV`.
     v_scales: Tensor | None = None

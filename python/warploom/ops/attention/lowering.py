@@ -10,7 +10,7 @@ from warploom.ops.attention import kernels
 from warploom.ops.attention.call import TABLES, Call
 from warploom.ops.attention.parts import Mask, Sequences
 from warploom.ops.attention.quantized import QuantizedKV
-from warploom.ops.operator import is_direct
+from warploom.ops.operator import is_direct, records_gradient
 
 _Table = TypeVar("_Table", Tensor, Tensor | None)
 _NO_MASK = (None, None, None, False)
@@ -177,6 +177,7 @@ def lower(
     alibi: Tensor | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
+    allow_fp8: bool = False,
     seed: Tensor | None = None,
     heads_first: bool = False,
 ) -> Call:
@@ -205,6 +206,7 @@ def lower(
         seed = draw_seed(q.device)
     masking = _NO_MASK if mask is None else _lower_mask(mask, q)
     scoring = (bias, sinks, alibi, None if scale is None else _lower_scale(scale), softcap)
-    modes = (dropout, seed, bool(deterministic), heads_first)
+    allow_fp8 = bool(allow_fp8) and not records_gradient(q, k, v, bias, sinks)
+    modes = (dropout, seed, bool(deterministic), allow_fp8, heads_first)
     call = Call(q, k, v, *scoring, *modes, k_scales, v_scales, *masking)
     return call if tables is None else _with_tables(call, tables)

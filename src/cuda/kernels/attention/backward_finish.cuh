@@ -1,4 +1,5 @@
-// The pass after a backward that added up dQ in float32. A warp scales, rounds and stores 16 rows.
+// The pass after a backward's products. It rounds what they left in float32: the sums of dQ, and
+// the parts of dK and dV if walks were split.
 
 #include "cuda/kernels/attention/schedule.cuh"
 #include "cuda/kernels/ptx/atomic.cuh"
@@ -6,13 +7,13 @@
 
 namespace warploom {
 
+constexpr int kThreads = kGranuleRows / kFragmentRows * kWarpSize;
 constexpr int kColumnsAtOnce = lesser(kHeadSize, 128);
 
-extern "C" __global__ void __launch_bounds__(kGranuleRows / kFragmentRows * kWarpSize)
-    attention_backward_finish(const __grid_constant__ BackwardPassParams params) {
-  wait_for_previous_kernel();
+/// A warp scales, rounds and stores 16 rows.
+WARPLOOM_INLINE void finish_query_grad(const BackwardPassParams& params, int block) {
   // In reverse: the sums that were added last are still in the L2 cache.
-  const int ticket = ticket_count(params.schedule) - 1 - blockIdx.x;
+  const int ticket = ticket_count(params.schedule) - 1 - block;
   if (ticket < 0) return;
   const Work work = work_for<Side::kQueries, kGranuleRows>(ticket, params.schedule, params.parts);
   const int row = work.first + warp_index() * kFragmentRows;
@@ -29,6 +30,45 @@ extern "C" __global__ void __launch_bounds__(kGranuleRows / kFragmentRows * kWar
     }
     grad.scale(params.parts.scale);
     store(rows_from<Element, kHeadSize>(params.q_grad, work.queries, work.head, row, column), grad);
+  }
+}
+
+/// A thread adds up four columns, always in the same order.
+template <int kColumns>
+WARPLOOM_INLINE void add_splits(const SplitSums& sums, const SplitSum& tensor, int block) {
+  constexpr int kRun = SplitSums::kThreadColumns;
+  const int first = (block * kThreads + threadIdx.x) * kRun;
+  if (first >= tensor.part_stride) return;
+  float4 total{};
+#pragma unroll 8
+  for (int split = 0; split < sums.splits; ++split) {
+    const float4 part =
+        __ldcs(reinterpret_cast<const float4*>(tensor.parts + split * tensor.part_stride + first));
+    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+  }
+  const auto [line, head] = sums.heads.divide(first / kColumns);
+  const auto [batch, row] = sums.rows.divide(line);
+  Element* to = static_cast<Element*>(tensor.total.data) +
+                tensor.total.offset({batch, 0, 0}, head, row) + first % kColumns;
+  if constexpr (kFloat32) {
+    *reinterpret_cast<float4*>(to) = total;
+  } else {
+    *reinterpret_cast<uint2*>(to) = {pack<Element>(total.x, total.y),
+                                     pack<Element>(total.z, total.w)};
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    attention_backward_finish(const __grid_constant__ BackwardPassParams params) {
+  wait_for_previous_kernel();
+  const SplitSums& sums = params.split_sums;
+  const int block = blockIdx.x, key_blocks = sums.k.blocks + sums.v.blocks;
+  if (block < sums.k.blocks) {
+    add_splits<kHeadSize>(sums, sums.k, block);
+  } else if (block < key_blocks) {
+    add_splits<kValueSize>(sums, sums.v, block - sums.k.blocks);
+  } else {
+    finish_query_grad(params, block - key_blocks);
   }
 }
 

@@ -110,6 +110,8 @@ WARPLOOM_INLINE void write_statistics(const BackwardPassParams& params, const Wo
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     attention_backward_prepare(const __grid_constant__ BackwardPassParams params) {
   let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (blockIdx.x == 0 && threadIdx.x < params.kCounters) params.counters[threadIdx.x] = 0;
   // In reverse, so that what the next kernel needs first is still in the L2 cache.
   const int ticket = ticket_count(params.schedule) - 1 - blockIdx.x;
   if (ticket < 0) return;

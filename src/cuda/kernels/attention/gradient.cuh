@@ -48,14 +48,40 @@ struct ColumnStatistics {
                                                          lane_column() + column_of(i & ~1));
     return i % 2 == 0 ? pair.x : pair.y;
   }
-  WARPLOOM_INLINE bool has_origins() const {
+  WARPLOOM_INLINE bool has_origins() const { return any_lane(origin_bits() != 0); }
+  WARPLOOM_INLINE u32 origin_bits() const {
     u32 bits = 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += kWarpSize) {
       bits |= __float_as_uint(first[(column + lane()) % kColumns]);
     }
-    return any_lane(bits != 0);
+    return bits;
   }
+};
+
+/// ColumnStatistics that reads ahead whether there are origins, and the first kAhead columns of
+/// kFirstUsed. Once products keep shared memory busy, each read waits for hundreds of clocks.
+template <int kColumns, Statistic kFirstUsed>
+class EarlyStatistics {
+  static constexpr int kAhead = lesser(kColumns, 64);  // There are registers for no more.
+
+ public:
+  WARPLOOM_INLINE explicit EarlyStatistics(const float* first)
+      : rest_{first, kColumns}, origin_bits_(rest_.origin_bits()) {
+#pragma unroll
+    for (int i = 0; i < kAhead / 4; ++i) ahead_[i] = rest_(kFirstUsed, i / 2 * 4 + i % 2);
+  }
+
+  WARPLOOM_INLINE float operator()(Statistic statistic, int i) const {
+    const bool read = statistic == kFirstUsed && column_of(i) < kAhead;
+    return read ? ahead_[i / 4 * 2 + i % 2] : rest_(statistic, i);
+  }
+  WARPLOOM_INLINE bool has_origins() const { return any_lane(origin_bits_ != 0); }
+
+ private:
+  ColumnStatistics<kColumns> rest_;
+  u32 origin_bits_;
+  float ahead_[kAhead / 4];
 };
 
 /// The softmax's weights, negated where dropout removes them.

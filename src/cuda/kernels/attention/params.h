@@ -28,16 +28,18 @@ struct Tile {
 /// Numbers the work of one launch: each ticket is a tile, a head and a split. Even an empty
 /// sequence has a tile.
 struct Schedule {
-  Divisor splits{}, heads{};
-  int* counter = nullptr;  ///< Deals tickets to persistent blocks; if null, they stride the grid.
+  Divisor splits{}, heads{}, blocks{};
+  int* counter =
+      nullptr;  ///< Deals tickets to persistent blocks; if null, they take them by turns.
 
-  // Dense batches. A lane is one (sequence, head, split). The lanes of a section share the L2
-  // cache, and deal their longest tiles first.
+  // Dense batches. A lane is one (sequence, head, split). The lanes of a section deal their
+  // longest tiles first.
   int tickets = 0, tiles = 0;
+  int first_row = 0;  ///< Of a sequence's first tile. Below zero if that is the partial one.
   int granules_per_sequence = 0;
   Divisor section_tickets{}, section_lanes{};
   int last_section = 0;
-  Divisor last_section_lanes{};  ///< It takes the remainder too.
+  Divisor last_section_lanes{};  ///< It is larger, to even out the end of the launch.
 
   // Other sequences: the tiles that list_tiles.cuh found, longest first.
   const Tile* listed = nullptr;
@@ -82,7 +84,7 @@ struct BackwardBuffers {
 };
 
 /// dK or dV. When several splits share a key tile, each writes float32 to a batch of its own, and
-/// a copy adds them up.
+/// backward_finish.cuh adds them up.
 struct KeyGradTensor {
   HeadTensor tensor{};
   i64 split_stride = 0;
@@ -99,8 +101,26 @@ struct ForwardOutputs {
   float *lse = nullptr, *lse_residual = nullptr;
 };
 
+/// dK or dV in the contiguous float32 parts that splits left, and where their sum goes.
+struct SplitSum {
+  const float* parts = nullptr;
+  i64 part_stride = 0;
+  HeadTensor total{};
+  int blocks = 0;
+};
+
+struct SplitSums {
+  static constexpr int kThreadColumns = 4;
+
+  SplitSum k{}, v{};
+  int splits = 1;
+  Divisor heads{}, rows{};
+};
+
 /// For the passes before and after the backward's main kernels.
 struct BackwardPassParams {
+  static constexpr int kCounters = 2;
+
   AttentionParts parts;
   Schedule schedule;
   BackwardBuffers buffers;
@@ -108,6 +128,8 @@ struct BackwardPassParams {
   const float *lse, *lse_residual, *lse_grad;
   float* sinks_grad;
   i64 sinks_grad_stride;
+  int* counters;  ///< kCounters, to clear.
+  SplitSums split_sums;
 };
 
 }  // namespace warploom

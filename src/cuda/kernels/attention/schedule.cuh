@@ -5,10 +5,14 @@
 
 namespace warploom {
 
+/// Of a walk that two blocks share, one gives its sums to the other.
+enum class Share { kWhole, kGives, kTakes };
+
 /// What a block does for one ticket.
 struct alignas(16) Work : Tile {
   int head;  ///< A query head for a tile of queries, and a kv head for a tile of keys.
   int split;
+  Share share = Share::kWhole;
 
   WARPLOOM_INLINE Span span(Side side) const { return side == Side::kQueries ? queries : keys; }
 };
@@ -33,9 +37,11 @@ WARPLOOM_INLINE int ticket_count(const Schedule& schedule) {
   return *schedule.listed_count * schedule.heads.value() * schedule.splits.value();
 }
 
-/// A persistent block's first ticket is its index.
+/// A persistent block's first ticket is its index. Without a counter, each wave is dealt in the
+/// order opposite to the last, which evens out walks that get shorter.
 WARPLOOM_INLINE int next_ticket(const Schedule& schedule, int ticket) {
-  return gridDim.x + (schedule.counter != nullptr ? atomicAdd(schedule.counter, 1) : ticket);
+  if (schedule.counter != nullptr) return gridDim.x + atomicAdd(schedule.counter, 1);
+  return 2 * (schedule.blocks.divide(ticket).quotient + 1) * gridDim.x - 1 - ticket;
 }
 
 template <Side kSide, int kTileRows>
@@ -58,9 +64,9 @@ WARPLOOM_INLINE Work work_for(int ticket, const Schedule& schedule, const Attent
     const int tile = kSide == Side::kQueries ? schedule.tiles - 1 - rank : rank;
     const Span queries{parts.queries.shared_batch ? 0 : sequence, 0, parts.queries.rows};
     const Span keys{parts.keys.shared_batch ? 0 : sequence, 0, parts.keys.rows};
-    return {{sequence, tile * kTileRows, queries, keys, sequence * schedule.granules_per_sequence},
-            head,
-            split};
+    const int first = schedule.first_row + tile * kTileRows;
+    return {
+        {sequence, first, queries, keys, sequence * schedule.granules_per_sequence}, head, split};
   }
 }
 

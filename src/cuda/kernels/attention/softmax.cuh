@@ -62,12 +62,19 @@ struct SoftmaxTotals {
   }
 };
 
+struct SoftmaxOptions {
+  int fp8_lift = 0;  ///< Weights bound for fp8 are larger by 2 to this, at the top of its range.
+  bool adds_weights = true;   ///< Otherwise their sums must come through add_to_sums().
+  bool max_of_three = false;  ///< Looks for a new maximum with max_if_positive(), where it can.
+};
+
 /// The running softmax of a thread's two rows.
 ///
 /// Any number near a row's maximum serves to keep exponentials in range, so the one in use moves
 /// only when a score passes it by slack(). Most tiles then need no shuffle, and no rescaling of the
 /// output.
-class Softmax {
+template <SoftmaxOptions kOptions>
+class RunningSoftmax {
  public:
   /// Turns scores into weights. Products of earlier weights must then pass through rescale().
   template <int kColumns>
@@ -77,16 +84,29 @@ class Softmax {
   }
 
   /// The two halves of absorb(). The second has no branch, so it can interleave with a product.
+  /// The scores may lack a `factor`, which must be a power of two.
   template <int kColumns>
-  WARPLOOM_INLINE void follow_maximum(Fragment<kColumns>& scores, const AttentionParts& parts) {
+  WARPLOOM_INLINE void follow_maximum(Fragment<kColumns>& scores, const AttentionParts& parts,
+                                      float factor = 1) {
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
+    if (kOptions.max_of_three && maxima_positive_) {
 #pragma unroll
-    for (int i = 4; i < scores.kSize; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
-    const float top[2] = {fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])};
+      for (int pair = 0; pair < scores.kSize / 2; ++pair) {
+        const int i = pair / 4 * 8 + pair % 4;
+        tops[i % 4] = max_if_positive(i < 4 ? 0 : tops[i % 4], scores[i], scores[i + 4]);
+      }
+    } else {
+#pragma unroll
+      for (int i = 4; i < scores.kSize; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
+    }
+    const float top[2] = {fmaxf(tops[0], tops[1]) * factor, fmaxf(tops[2], tops[3]) * factor};
 
     const float rise = fmaxf(top[0] - rows_[0].maximum, top[1] - rows_[1].maximum);
-    const auto from_origin = [&](float score, int i) { return score - rows_[half_of(i)].origin(); };
+    const auto from_origin = [&](float score, int i) {
+      return fmaf(rows_[half_of(i)].origin(), -inverse_of_power(factor), score);
+    };
     moved_ = any_lane(rise * score_unit(parts) > slack() || large_);
+    if (kLift != 0) correction_[0] = correction_[1] = 1;
     if (moved_) {
       move_maximum(top, parts);
       if (large_) scores.transform(from_origin);
@@ -94,11 +114,12 @@ class Softmax {
     if (kFloat32) scores.transform(from_origin);
   }
   template <int kColumns>
-  WARPLOOM_INLINE void exponentiate(Fragment<kColumns>& scores, const AttentionParts& parts) {
-    const float unit = score_unit(parts);
+  WARPLOOM_INLINE void exponentiate(Fragment<kColumns>& scores, const AttentionParts& parts,
+                                    float factor = 1) {
+    const float unit = score_unit(parts) * factor;
     scores.transform([&](float score, int i) {
       const float weight = fast_exp2(fmaf(score, unit, -shift_[half_of(i)]));
-      rows_[half_of(i)].sum += weight;
+      if (kOptions.adds_weights) rows_[half_of(i)].sum += weight;
       return weight;
     });
   }
@@ -108,22 +129,47 @@ class Softmax {
     if (moved_) output.scale_rows(correction_);
   }
 
+  /// For fp8, whose output does its own rescaling.
+  WARPLOOM_INLINE bool moved() const { return moved_; }
+  WARPLOOM_INLINE float correction(int half) const { return correction_[half]; }
+  WARPLOOM_INLINE void skip_rescale() { moved_ = false; }
+
+  WARPLOOM_INLINE void add_to_sums(float near, float far) {
+    rows_[0].sum += near, rows_[1].sum += far;
+  }
+
+  /// Takes in another part of a row. Returns the factors for its own output and for the other's.
+  WARPLOOM_INLINE float2 join(int half, const SoftmaxRow& other, const AttentionParts& parts) {
+    const SoftmaxRow own = rows_[half], both{fmaxf(own.maximum, other.maximum)};
+    const float2 factors{own.correction_to(both, parts), other.correction_to(both, parts)};
+    rows_[half] = {both.maximum, fmaf(own.sum, factors.x, other.sum * factors.y)};
+    return factors;
+  }
+
   /// The sum is this thread's share.
   WARPLOOM_INLINE const SoftmaxRow& row(int half) const { return rows_[half]; }
 
   WARPLOOM_INLINE SoftmaxTotals finish(const AttentionParts& parts, int head) const {
-    const RowTotals near = rows_[0].across_quad().finish(parts, head);
-    const RowTotals far = rows_[1].across_quad().finish(parts, head);
-    return {{near.output_scale, far.output_scale},
+    constexpr float kDrop = 1.0f / (1 << kLift);
+    const auto totals_of = [&](SoftmaxRow row) {
+      row.sum *= kDrop;
+      return row.across_quad().finish(parts, head);
+    };
+    const RowTotals near = totals_of(rows_[0]), far = totals_of(rows_[1]);
+    return {{near.output_scale * kDrop, far.output_scale * kDrop},
             {near.lse, far.lse},
             {near.lse_residual, far.lse_residual}};
   }
 
  private:
+  static constexpr int kLift = kOptions.fp8_lift;
+
   /// In exponents of two. A key that dominates its row must get the weight 1, which is exact, or
   /// the output would take all of its rounding: so no weight may pass twice the sum so far.
   WARPLOOM_INLINE float slack() const {
-    // 2^8 is far below float16's limit. In float32 a larger exponent's own rounding would show.
+    // fp8 ends at 2^8.8, and rounds so coarsely that the most is not worth a logarithm. 2^8 is far
+    // below float16's limit. In float32 a larger exponent's own rounding would show.
+    if (kLift != 0) return 8.8f - kLift;
     constexpr float kMost = kFloat32 ? 2 : 8;
     return fminf(fmaxf(fast_log2(fminf(rows_[0].sum, rows_[1].sum)), 0) + 1, kMost);
   }
@@ -137,13 +183,18 @@ class Softmax {
       rows_[half].sum *= correction_[half];
       shift_[half] = rows_[half].origin() * score_unit(parts);
     }
+    maxima_positive_ =
+        kOptions.max_of_three && !any_lane(fminf(rows_[0].maximum, rows_[1].maximum) < 0);
     large_ = !kFloat32 && any_lane(fmaxf(fabsf(shift_[0]), fabsf(shift_[1])) > kLargeExponent);
     if (large_ || kFloat32) shift_[0] = shift_[1] = 0;
+    shift_[0] -= kLift, shift_[1] -= kLift;
   }
 
   SoftmaxRow rows_[2];
   float shift_[2] = {0, 0}, correction_[2] = {1, 1};
-  bool moved_ = false, large_ = false;
+  bool moved_ = false, large_ = false, maxima_positive_ = false;
 };
+
+using Softmax = RunningSoftmax<SoftmaxOptions{}>;
 
 }  // namespace warploom

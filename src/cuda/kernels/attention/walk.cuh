@@ -17,6 +17,8 @@ struct alignas(16) Step {
   static constexpr int kMasked = 1;  ///< Some of its pairs are hidden.
   static constexpr int kBlank = 2;   ///< All are. It is there so that no walk is empty.
   static constexpr int kLast = 4;    ///< Of its work. Walk leaves this to its caller.
+  /// Likewise: a warpgroup has no part in the step. Each later group has the next bit.
+  static constexpr int kFirstGroupRests = 8;
 
   int first;  ///< On the other side, counted inside the sequence.
   int flags;
@@ -41,7 +43,7 @@ class Walk {
                        const Interval* within = nullptr)
       : parts_(&parts) {
     const Visibility visibility = visibility_of(parts, work);
-    const Interval own{work.first, min(work.first + kOwnRows, visibility.length(kSide))};
+    const Interval own{max(work.first, 0), min(work.first + kOwnRows, visibility.length(kSide))};
     Interval met = own.size() > 0 ? visibility.met_by_any(kSide, own) : Interval{0, 0};
     if (within != nullptr) met = {max(met.begin, within->begin), min(met.end, within->end)};
     steps_ = met.size() > 0 ? steps_over(met, own, head) : Interval{0, 0};
@@ -60,6 +62,11 @@ class Walk {
     const auto [each, extra] = shares.divide(steps_.size());
     steps_.begin += share * each + min(share, extra);
     steps_.end = steps_.begin + each + (share < extra ? 1 : 0);
+  }
+
+  /// Keeps only the steps with these indices.
+  WARPLOOM_INLINE void keep(Interval indices) {
+    steps_ = {steps_.begin + indices.begin, min(steps_.begin + indices.end, steps_.end)};
   }
 
   WARPLOOM_INLINE int size() const { return max(steps_.end - steps_.begin, 1); }

@@ -30,19 +30,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     rest /= to.shape[axis];
   }
 
-  float sums[kCopyRun] = {};
-  for (int term = 0; term < params.terms; ++term, source += params.term_stride) {
-#pragma unroll
-    for (int i = 0; i < kCopyRun; ++i) {
-      if (i < readable) sums[i] += to_float(source[i * from.strides[kLast]]);
-    }
-  }
-
   struct alignas(16) Run {
     To items[kCopyRun];
   } run;
 #pragma unroll
-  for (int i = 0; i < kCopyRun; ++i) run.items[i] = from_float<To>(sums[i]);
+  for (int i = 0; i < kCopyRun; ++i) {
+    run.items[i] = from_float<To>(i < readable ? to_float(source[i * from.strides[kLast]]) : 0);
+  }
   const i64 writable = to.shape[kLast] - column;
   if (writable >= kCopyRun && to.strides[kLast] == 1 && reinterpret_cast<u64>(target) % 16 == 0) {
     *reinterpret_cast<Run*>(target) = run;

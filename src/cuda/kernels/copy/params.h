@@ -14,8 +14,6 @@ struct StridedTensor {
 
 struct CopyParams {
   StridedTensor to, from;
-  int terms;
-  i64 term_stride;
 };
 
 struct FillOutsideParams {

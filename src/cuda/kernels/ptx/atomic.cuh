@@ -4,6 +4,21 @@
 
 namespace warploom {
 
+/// Tells other blocks that what this warp has written is there. The flag starts at zero.
+WARPLOOM_INLINE void raise_flag(int* flag, bool condition) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.release.gpu.global.b32 [%0], 1; }" ::"l"(flag),
+      "r"(int{condition})
+      : "memory");
+}
+
+WARPLOOM_INLINE void wait_for_flag(const int* flag) {
+  int value;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  } while (any_lane(value == 0));
+}
+
 // Sums of 128 floats in global memory, four for each lane of a warp. From sm_90 on, one instruction
 // adds a lane's four, which are then neighbours. Before that the lanes' floats are interleaved, so
 // that each instruction fills whole sectors.

@@ -30,10 +30,21 @@ WARPLOOM_INLINE float fast_reciprocal(float x) {
   return x;
 }
 
+/// Exact, for a power of two.
+WARPLOOM_INLINE float inverse_of_power(float x) {
+  return __uint_as_float(2 * __float_as_uint(1.0f) - __float_as_uint(x));
+}
+
 /// Within 2^-11 relative, so only for results that end in 16 bits.
 WARPLOOM_INLINE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+/// The largest of three, if `a` is not negative: such floats are ordered like their bits. From
+/// sm_90 on it is one instruction, which floats do not have.
+WARPLOOM_INLINE float max_if_positive(float a, float b, float c) {
+  return __int_as_float(max(max(__float_as_int(a), __float_as_int(b)), __float_as_int(c)));
 }
 
 /// A word whose lowest `count` bits are set, for count from 0 to 32.

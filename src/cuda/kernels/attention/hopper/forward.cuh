@@ -1,58 +1,92 @@
 // The forward pass. Each warpgroup owns 64 queries. It runs the softmax of one key tile while the
 // tensor cores multiply the weights of the tile before by their values.
 
+#include "cuda/kernels/attention/hopper/handover.cuh"
 #include "cuda/kernels/attention/hopper/producer.cuh"
 #include "cuda/kernels/attention/mask.cuh"
-#include "cuda/kernels/attention/softmax.cuh"
 
 namespace warploom {
 
 class ForwardConsumer : Consumer {
  public:
-  static constexpr int kSharedEnd = PipelineEnd::kEnd;
+  static constexpr int kSharedEnd = Output::kSharedEnd;
   WARPLOOM_INLINE static void init_rings() {}
 
   using Consumer::Consumer;
 
   WARPLOOM_INLINE void run() {
     if (group() == kGroups - 1) pass_turn();
-    while (receive_work()) {
+    for (Next next = look_ahead(); next != Next::kNothing;) {
+      if (next == Next::kRest) {
+        end_rest();
+        next = look_ahead();
+        continue;
+      }
       begin_work();
       while (true) {
         finish_walk();
-        // When the next queries are already here, their first product goes with this work's last.
-        if (kQueryStages == 1 || !receive_work()) break;
+        if (!kChainsWorks || (next = look_ahead()) != Next::kStep || is_cut()) break;
         change_work();
       }
       end_work();
+      if (!kChainsWorks) next = look_ahead();
     }
   }
 
  private:
   using Scores = Fragment<kKeyRows>;
 
+  enum class Next { kNothing, kRest, kStep };
+
+  /// With a second slot the next queries are already here, and their first product goes with this
+  /// work's last. Walks in fp8 are too long for that to matter.
+  static constexpr bool kChainsWorks = kQueryStages > 1 && !kFp8;
+
+  /// What comes next for a warpgroup that is not in a walk. If that is a step in which it has no
+  /// part, it lets the others pass at once.
+  WARPLOOM_INLINE Next look_ahead() {
+    if (!receive_work()) return Next::kNothing;
+    const Step step = receive_step();
+    if (!any_lane(step.is(Step::kFirstGroupRests << group()))) return Next::kStep;
+    take_turn(), pass_turn();
+    k.release();
+    q.release(is_last(step));
+    if constexpr (kBiasStages > 0) bias.wait(), bias.release();
+    return Next::kRest;
+  }
+
+  /// The last work's values come first in the ring, so this follows end_work().
+  WARPLOOM_INLINE void end_rest() { v.wait(), v.release(); }
+
   WARPLOOM_INLINE void begin_work() {
     work_ = &work_slot();
     softmax_ = {};
     Scores scores;
-    const Step step = receive_step();
+    const Step step = step_slot();
+    take_turn();
     start_scores(scores);
+    pass_turn();
     wait_for(scores);
     to_weights(scores, step);
-    weights_ = kept(scores);
-    output_.clear();
+    weights_ = as_operand(scores);
+    output_.begin(softmax_, scales_);
   }
 
   WARPLOOM_INLINE void finish_walk() {
     while (!walk_ended_) {
+      k.wait();
       Scores scores;
       const Step step = start_products(scores);
       wait_for<1>(scores);
-      to_weights(scores, step);
-      wait_for_output();
-      weights_ = kept(scores);
-      softmax_.rescale(output_);
+      follow_scores(scores, step);
+      // An fp8 product is over by now. Waiting here leaves the rest of the step without a branch.
+      if (kFp8) wait_for_output();
+      output_.after_product(softmax_, scales_, k.turn(), group());
+      exponentiate(scores, step);
+      if (!kFp8) wait_for_output();
+      weights_ = as_operand(scores);
     }
+    if (kQueryStages > 1) q.release();
   }
 
   WARPLOOM_INLINE void change_work() {
@@ -65,16 +99,30 @@ class ForwardConsumer : Consumer {
     wait_for<1>(scores);
     to_weights(scores, step);
     wait_for_output();
-    weights_ = kept(scores);
-    store_output(ended, totals);
-    output_.clear();
+    weights_ = as_operand(scores);
+    store_output(ended, output_.finish(softmax_), totals);
+    output_.begin(softmax_, scales_);
   }
 
   WARPLOOM_INLINE void end_work() {
     start_output();
-    const SoftmaxTotals totals = finish_softmax(*work_);
+    SoftmaxTotals totals;
+    constexpr bool kTotalsAreKnown = !kFp8 && !kCutsWalks;
+    if (kTotalsAreKnown) totals = finish_softmax(*work_);
     wait_for_output();
-    store_output(*work_, totals);
+    auto&& result = output_.finish(softmax_);
+    if (is_cut()) {
+      const bool gives = any_lane(work_->share == Share::kGives);
+      Handover handover(params_.cut_waves, blockIdx.x - (gives ? 0 : 1), warp_);
+      if (gives) return handover.give(result, softmax_);
+      handover.take(result, softmax_, parts_);
+    }
+    if (!kTotalsAreKnown) totals = finish_softmax(*work_);
+    store_output(*work_, result, totals);
+  }
+
+  WARPLOOM_INLINE bool is_cut() const {
+    return kCutsWalks && any_lane(work_->share != Share::kWhole);
   }
 
   WARPLOOM_INLINE void start_scores(Scores& scores) {
@@ -83,19 +131,20 @@ class ForwardConsumer : Consumer {
   }
 
   WARPLOOM_INLINE void start_output() {
+    output_.before_product(softmax_);
     v.wait();
     if (kGathers) publish_to_async_readers();
-    start_accumulate(output_, weights_, v.slot().view());
+    start_accumulate(output_.sums, weights_, v.slot().view());
   }
 
   WARPLOOM_INLINE void wait_for_output() {
-    wait_for(output_);
+    wait_for(output_.sums);
     v.release();
   }
 
-  /// The next tile's scores, then the last tile's share of the output.
+  /// The scores of the tile that has arrived, then the last tile's share of the output.
   WARPLOOM_INLINE Step start_products(Scores& scores) {
-    const Step step = receive_step();
+    const Step step = step_slot();
     take_turn();
     start_scores(scores);
     start_output();
@@ -104,14 +153,33 @@ class ForwardConsumer : Consumer {
   }
 
   WARPLOOM_INLINE void to_weights(Scores& scores, const Step& step) {
+    follow_scores(scores, step);
+    exponentiate(scores, step);
+  }
+
+  WARPLOOM_INLINE void follow_scores(Scores& scores, const Step& step) {
     walk_ended_ = is_last(step);
+    scales_ = kFp8 ? StepScales::at(k.stage()) : Fp8Scales{};
     k.release();
-    q.release(walk_ended_);
+    if (kQueryStages == 1) q.release(walk_ended_);
+    if (kFp8 && !kPlainScores) scores.scale(scales_.scores);
     const ScorePlace<kSide> place{parts_, *work_, step, warp_row()};
     modify_scores(scores, place, bias_reader());
     apply_mask(scores, place);
-    softmax_.absorb(scores, parts_);
-    mark_dropped(scores, place);
+    softmax_.follow_maximum(scores, parts_, kPlainScores ? scales_.scores : 1);
+  }
+
+  WARPLOOM_INLINE void exponentiate(Scores& scores, const Step& step) {
+    softmax_.exponentiate(scores, parts_, kPlainScores ? scales_.scores : 1);
+    mark_dropped(scores, ScorePlace<kSide>{parts_, *work_, step, warp_row()});
+  }
+
+  template <int kColumns>
+  WARPLOOM_INLINE static auto as_operand(const Fragment<kColumns>& weights) {
+    if constexpr (kFp8)
+      return rounded_to_fp8(weights);
+    else
+      return kept(weights);
   }
 
   WARPLOOM_INLINE SoftmaxTotals finish_softmax(const Work& work) const {
@@ -120,11 +188,13 @@ class ForwardConsumer : Consumer {
     return totals;
   }
 
-  WARPLOOM_INLINE void store_output(const Work& work, const SoftmaxTotals& totals) {
-    output_.scale_rows(totals.output_scale);
+  template <class Result>
+  WARPLOOM_INLINE void store_output(const Work& work, Result&& result,
+                                    const SoftmaxTotals& totals) const {
+    result.scale_rows(totals.output_scale);
     store(rows_from<Element, kValueSize>(params_.outputs.out, work.queries, work.head,
                                          work.first + warp_row(), value_column(work)),
-          output_);
+          result);
   }
 
   // Warpgroups take turns at the tensor cores, so that one's softmax hides behind another's
@@ -136,9 +206,10 @@ class ForwardConsumer : Consumer {
 
   const Work* work_;
   bool walk_ended_;
-  Softmax softmax_;
-  PackedFragment<Element, kKeyRows> weights_;
-  Fragment<kValueColumns> output_;
+  ForwardSoftmax softmax_;
+  Either<kFp8, Fp8Fragment<kKeyRows>, PackedFragment<Element, kKeyRows>> weights_;
+  Output output_;
+  Fp8Scales scales_;  ///< Of the latest step.
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -61,14 +61,13 @@ class KeyGradientConsumer : Consumer {
   WARPLOOM_INLINE bool advance(const Work& work) {
     Fragment<kQueryRows> scores, grads;
     const Step step = receive_step();
+    const EarlyStatistics<kQueryRows, kShift> statistics(StepStatistics::at(q.stage()).rows[0]);
     start_multiply(scores, k.slot().view<kGroupRows>(group_row()), transposed(q.slot().view()));
     out_grad.wait();
     start_multiply(grads, v.slot().view<kGroupRows>(group_row()),
                    transposed(out_grad.slot().view()));
     const bool last = is_last(step);
 
-    const ColumnStatistics<kQueryRows> statistics{StepStatistics::at(q.stage()).rows[0],
-                                                  kQueryRows};
     const ScorePlace<kSide> place{parts_, work, step, warp_row()};
     wait_for<1>(scores);
     const auto weights = recover_weights(scores, place, bias_reader(), statistics);

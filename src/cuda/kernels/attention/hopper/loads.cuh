@@ -52,7 +52,7 @@ WARPLOOM_INLINE void load(TileRing& ring, const TileSource& source, const TileCo
   fill(ring, source.map, coordinates(source, at));
 }
 
-// Three ways to load a tile of K or V. Each finds its rows first, and fills a slot later: so the
+// Four ways to load a tile of K or V. Each finds its rows first, and fills a slot later: so the
 // block table is read while the slot is still in use.
 
 struct ContiguousLoad {
@@ -124,6 +124,25 @@ struct GatherLoad {
   const Element* own_row;
 };
 
-using KeyLoad = Either<kGathers, GatherLoad, Either<kPaged, PageBoxLoad, ContiguousLoad>>;
+/// Tiles that quantize.cuh left ready. It brings Q too.
+struct Fp8Load {
+  static constexpr int kWriters = 1;
+
+  Fp8Load() = default;
+  WARPLOOM_INLINE Fp8Load(const AttentionParts&, const Work&, const TileSource& source,
+                          const HeadTensor&, const TileCorner& corner)
+      : codes(source.fp8.codes_at(corner.span.batch, corner.head, corner.row)) {}
+
+  template <class TileRing>
+  WARPLOOM_INLINE void fill_slot(TileRing& ring, const TensorMap&, int) const {
+    const auto& tile = ring.slot();
+    load_bytes(shared_address(&tile), codes, sizeof(tile), ring.promise(sizeof(tile)));
+  }
+
+  const u8* codes;
+};
+
+using WholeLoad = Either<kFp8, Fp8Load, ContiguousLoad>;
+using KeyLoad = Either<kGathers, GatherLoad, Either<kPaged, PageBoxLoad, WholeLoad>>;
 
 }  // namespace warploom

@@ -5,6 +5,37 @@
 
 namespace warploom {
 
+/// The rows of one head that share a scale in fp8. Every tile's rows divide it.
+constexpr int kScaledRows = 384;
+
+/// q, k or v in fp8: [batch][head][tile], each in the form that wgmma reads, and padded with zeros.
+struct Fp8Tensor {
+  u8* codes;
+  float* scales;
+  int heads, scales_per_head, row_bytes;
+
+  /// `row` is the first of a tile.
+  WARPLOOM_INLINE u8* codes_at(int batch, int head, int row) const {
+    return codes + (first_scale(batch, head) * kScaledRows + row) * row_bytes;
+  }
+  WARPLOOM_INLINE float& scale_at(int batch, int head, int row) const {
+    return scales[first_scale(batch, head) + row / kScaledRows];
+  }
+  WARPLOOM_INLINE i64 first_scale(int batch, int head) const {
+    return i64{batch * heads + head} * scales_per_head;
+  }
+};
+
+struct QuantizeParams {
+  struct Operand {
+    HeadTensor from;
+    Fp8Tensor to;
+    int rows, blocks;
+  };
+
+  Operand q, k, v;
+};
+
 /// Where TMA finds q, k, v or dO. Dense batches have the axes (column, row, head, batch).
 ///
 /// Other sequences must read zeros past their end, since a neighbour's rows may hold NaN, but TMA
@@ -16,10 +47,21 @@ struct TileSource {
 
   TensorMap map;
   int rows_per_batch;  ///< The batch's stride along `end`.
+  Fp8Tensor fp8;       ///< In place of both.
 };
 
 /// The rows of a paged cache that one TMA copy brings.
 constexpr int kPageBoxRows = 16;
+
+/// Where the last wave would leave many blocks idle, its walks and those of the wave before are
+/// laid end to end, and each block takes an equal stretch. So each walk is cut at most once.
+struct CutWaves {
+  int first_ticket = 0;
+  int steps = 0;  ///< Of all those walks.
+  Divisor walk_steps{};
+  float* sums = nullptr;  ///< See Handover.
+  int* ready = nullptr;   ///< For each cut and warp.
+};
 
 struct HopperParams {
   TileSource q, k, v, out_grad;
@@ -30,6 +72,7 @@ struct HopperParams {
   Divisor heads_per_kv;
 
   ForwardOutputs outputs;
+  CutWaves cut_waves;
 
   BackwardBuffers buffers;
   HeadTensor q_grad;

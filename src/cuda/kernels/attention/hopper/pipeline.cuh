@@ -6,7 +6,7 @@
 
 #include "cuda/kernels/attention/hopper/params.h"
 #include "cuda/kernels/attention/score.cuh"
-#include "cuda/kernels/tile/group_product.cuh"
+#include "cuda/kernels/tile/fp8_tile.cuh"
 #include "cuda/kernels/tile/ring.cuh"
 
 namespace warploom {
@@ -23,14 +23,22 @@ constexpr int kConsumerWarps = kGroups * kGroupWarps, kThreads = (kGroups + 1) *
 // Named barriers.
 constexpr int kTicketBarrier = 1, kTurnBarriers = 2;
 
-using QueryTile = SwizzledTile<Element, kQueryRows, kHeadSize>;
-using KeyTile = SwizzledTile<Element, kKeyRows, kHeadSize>;
-using ValueTile = SwizzledTile<Element, kKeyRows, kValueColumns>;
+template <int kRows>
+using HeadTile = Either<kFp8, Fp8Tile<kRows, kHeadSize>, SwizzledTile<Element, kRows, kHeadSize>>;
+using QueryTile = HeadTile<kQueryRows>;
+using KeyTile = HeadTile<kKeyRows>;
+using ValueTile = Either<kFp8, TransposedFp8Tile<kKeyRows, kValueColumns + kOnesColumns>,
+                         SwizzledTile<Element, kKeyRows, kValueColumns>>;
 using OutGradTile = SwizzledTile<Element, kQueryRows, kValueColumns>;
 using BiasTile = SwizzledTile<Element, kQueryRows, kKeyRows>;
 
 struct alignas(16) StatisticsTile {
   float rows[kStatistics][kQueryRows];
+};
+
+/// What a step's products of fp8 codes must be multiplied by.
+struct alignas(8) Fp8Scales {
+  float scores = 1, values = 1;
 };
 
 // A Work is read until its results are stored, which may be during the next work but one.
@@ -40,7 +48,8 @@ static_assert(kWorkSlots >= kHeldStages + 2);
 using Works = SharedArray<Work, kWorkSlots, RingBarriers>;
 using SharedTicket = SharedArray<int, kPaged ? 1 : 0, Works>;
 using Steps = SharedArray<Step, kStepStages, SharedTicket>;
-using StepStatistics = SharedArray<StatisticsTile, kHoldsQueries ? 0 : kQueryStages, Steps>;
+using StepScales = SharedArray<Fp8Scales, kFp8 ? kStepStages : 0, Steps>;
+using StepStatistics = SharedArray<StatisticsTile, kHoldsQueries ? 0 : kQueryStages, StepScales>;
 using QueryRing = Ring<QueryTile, kQueryStages, BeforeRings<StepStatistics>>;
 using KeyRing = Ring<KeyTile, kKeyStages, QueryRing>;
 using ValueRing = Ring<ValueTile, kValueStages, KeyRing>;

@@ -7,21 +7,24 @@ namespace warploom {
 
 /// Draws tickets, walks them, and loads tiles in the order of their use. One thread does it all,
 /// unless keys are paged: then its whole warpgroup follows it, and shares the loads of K and V.
+template <Side kHeldSide>
 class Producer : Pipeline {
  public:
   WARPLOOM_INLINE explicit Producer(const HopperParams& params) : params_(params) {}
 
   WARPLOOM_INLINE void run() {
-    const int tickets = ticket_count(params_.schedule);
+    const int tickets =
+        kCutsWalks ? params_.cut_waves.first_ticket : ticket_count(params_.schedule);
     while (ticket_ < tickets) {
       const Work work = work_for<kSide, kHeldRows>(ticket_, params_.schedule, params_.parts);
-      if constexpr (kHoldsQueries) {
+      if constexpr (kHeldSide == Side::kQueries) {
         walk_keys(work);
       } else {
         walk_queries(work);
       }
       if (kPaged) share_ticket();
     }
+    if constexpr (kCutsWalks) walk_stretch();
     load_late_values();
     if (kGathers) wait_for_copies();
     if (!leads()) return;
@@ -37,16 +40,38 @@ class Producer : Pipeline {
   // wait for the work before to end lets the first step's tile pass.
   static constexpr bool kHeldGoesFirst = kHeldStages > 1;
 
+  /// Backwards, so that the next block gets this one's sums long before it needs them.
+  WARPLOOM_INLINE void walk_stretch() {
+    const CutWaves& waves = params_.cut_waves;
+    const int begin = blockIdx.x * waves.steps / gridDim.x;
+    for (int end = (blockIdx.x + 1) * waves.steps / gridDim.x; end > begin;) {
+      const auto [walk, last] = waves.walk_steps.divide(end - 1);
+      const Interval steps{max(last + 1 - (end - begin), 0), last + 1};
+      Work work =
+          work_for<kSide, kHeldRows>(waves.first_ticket + walk, params_.schedule, params_.parts);
+      if (steps.begin != 0) work.share = Share::kTakes;
+      if (steps.end != waves.walk_steps.value()) work.share = Share::kGives;
+      walk_keys(work, steps);
+      end -= steps.size();
+    }
+  }
+
   /// From the last key to the first: under a causal mask the largest scores tend to come first.
-  WARPLOOM_INLINE void walk_keys(const Work& work) {
-    const TileWalk walk(params_.parts, work, work.head);
+  WARPLOOM_INLINE void walk_keys(const Work& work, Interval steps = {0, kMaxRows}) {
+    TileWalk walk(params_.parts, work, work.head);
+    if (kCutsWalks) walk.keep(steps);
     const int kv_head = params_.heads_per_kv.divide(work.head).quotient;
     if (kHeldGoesFirst) load_held(work);
+    int resting = kBackward ? 0 : ~0;
     for (int index = walk.size() - 1; index >= 0; --index) {
-      const Step step = walk[index];
+      Step step = walk[index];
+      if (resting != 0) resting = resting_groups(work, step, index == 0);
+      step.flags |= resting * Step::kFirstGroupRests;
       const TileCorner keys{work.keys, kv_head, step.first};
       const KeyLoad key_load(params_.parts, work, params_.k, params_.k_pages, keys);
+      const Fp8Scales scales = kFp8 ? scales_of(work, keys) : Fp8Scales{};
       begin_step(step, index == 0);
+      if (kFp8) StepScales::at(k.stage()) = scales;
       key_load.fill_slot(k, params_.k.map, kHeadSize);
       load_late_values();
       if (index == walk.size() - 1) {
@@ -62,6 +87,27 @@ class Producer : Pipeline {
       }
       load_bias(work, step);
     }
+  }
+
+  /// A bit for each warpgroup that has no queries, or whose keys all come later in the walk. One
+  /// with queries takes at least the last step, to have an output.
+  WARPLOOM_INLINE int resting_groups(const Work& work, const Step& step, bool last) const {
+    const Visibility visibility = visibility_of(params_.parts, work);
+    int resting = 0;
+#pragma unroll 1
+    for (int group = 0; group < kGroups; ++group) {
+      const int first = work.first + group * kGroupRows;
+      const int reach = visibility.keys_of(min(first + kGroupRows, visibility.queries) - 1).end;
+      const bool absent = first < 0 || first >= visibility.queries;
+      if (absent || (!last && step.first >= reach)) resting |= 1 << group;
+    }
+    return resting;
+  }
+
+  WARPLOOM_INLINE Fp8Scales scales_of(const Work& work, const TileCorner& keys) const {
+    const float of_queries = params_.q.fp8.scale_at(work.queries.batch, work.head, work.first);
+    return {of_queries * params_.k.fp8.scale_at(keys.span.batch, keys.head, keys.row),
+            params_.v.fp8.scale_at(keys.span.batch, keys.head, keys.row)};
   }
 
   /// The query heads that share the key tile take turns, so dK and dV add up in registers.
@@ -105,7 +151,8 @@ class Producer : Pipeline {
     const TileSource& source = kHoldsQueries ? params_.q : params_.k;
     held().acquire();
     work_slot() = work;
-    fill(held(), source.map, coordinates(source, {work.span(kSide), work.head, work.first}));
+    const TileCorner corner{work.span(kSide), work.head, work.first};
+    WholeLoad(params_.parts, work, source, {}, corner).fill_slot(held(), source.map, kHeadSize);
   }
 
   /// Acquires the step's slot. The next ticket is drawn as late as its latency can still be hidden,
@@ -163,8 +210,8 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
   static_assert(KernelConsumer::kSharedEnd <= kSharedBytes);
 
   if (threadIdx.x == 0) {
-    prefetch(params.q.map);
-    if (!kGathers) prefetch(params.k.map), prefetch(params.v.map);
+    if (!kFp8) prefetch(params.q.map);
+    if (!kFp8 && !kGathers) prefetch(params.k.map), prefetch(params.v.map);
     QueryRing::init(1, kConsumerWarps), OutGradRing::init(1, kConsumerWarps);
     KeyRing::init(KeyLoad::kWriters, kConsumerWarps);
     ValueRing::init(KeyLoad::kWriters, kConsumerWarps);
@@ -173,12 +220,17 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
     publish_barriers();
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  // dQ's kernel needs nothing of the one before it, which lets it start only once their common
+  // inputs are ready. So it takes each SM as that falls idle, and waits only before it ends.
+  constexpr bool kWaitsLast = kBackward && kHoldsQueries;
+  if (!kWaitsLast) wait_for_previous_kernel();
+  let_next_kernel_start();
 
   const int warp = warp_index();
   if (warp < kGroupWarps) {
     shrink_registers_to<kProducerRegisters>();
-    if (kPaged || (warp == 0 && elect_one())) Producer(params).run();
+    if (kPaged || (warp == 0 && elect_one())) Producer<kSide>(params).run();
+    if (kWaitsLast && warp == 0) wait_for_previous_kernel();
   } else {
     grow_registers_to<kConsumerRegisters>();
     KernelConsumer(params, warp - kGroupWarps).run();

@@ -41,12 +41,13 @@ class WideKeyGradientConsumer : Consumer {
       for (bool last = false; !last;) {
         Scores scores;
         const Step step = receive_step();
+        const EarlyStatistics<kQueryRows, kShift> statistics(first_statistic());
         start_multiply(scores, k.slot().view(), transposed(q.slot().view()));
         last = is_last(step);
         wait_for(scores);
         k.release(last);
         const ScorePlace<kSide> place{parts_, work, step, key_row()};
-        const auto weights = recover_weights(scores, place, GlobalBias{}, statistics());
+        const auto weights = recover_weights(scores, place, GlobalBias{}, statistics);
         q.release();
         hand_over(weights.through_cap);
         out_grad.wait();
@@ -71,10 +72,11 @@ class WideKeyGradientConsumer : Consumer {
         out_grad.wait();
         start_multiply(grads, v.slot().view(), transposed(out_grad.slot().view()));
         last = is_last(receive_step());
+        const EarlyStatistics<kQueryRows, kDelta> statistics(first_statistic());
         wait_for(grads);
         out_grad.release();
         v.release(last);
-        to_score_gradient(grads, take_over(), parts_, statistics());
+        to_score_gradient(grads, take_over(), parts_, statistics);
         start_accumulate(k_grad, rounded<Element>(grads), q.slot().view());
         wait_for(k_grad);
         q.release();
@@ -86,8 +88,8 @@ class WideKeyGradientConsumer : Consumer {
 
   WARPLOOM_INLINE int key_row() const { return warp_row() % kGroupRows; }
 
-  WARPLOOM_INLINE ColumnStatistics<kQueryRows> statistics() const {
-    return {StepStatistics::at(q.stage()).rows[0], kQueryRows};
+  WARPLOOM_INLINE const float* first_statistic() const {
+    return StepStatistics::at(q.stage()).rows[0];
   }
 
   WARPLOOM_INLINE float4& handed(int i) const {

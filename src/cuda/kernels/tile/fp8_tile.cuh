@@ -1,0 +1,114 @@
+#pragma once
+
+// Operands of wgmma in fp8 (e4m3). It cannot transpose them, so both have their depth along rows.
+
+#include "cuda/kernels/tile/group_product.cuh"
+
+namespace warploom {
+
+constexpr int kFp8StepDepth = 32;
+
+/// Rounds four floats, the first to the lowest byte. Those too large become 448; NaN stays NaN.
+WARPLOOM_INLINE u32 pack_fp8(float a, float b, float c, float d) {
+  u32 codes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+}
+
+/// kRows rows of an Fp8Tile; if kTransposed, as the columns of a right operand.
+template <int kRows, int kDepth, bool kTransposed>
+struct Fp8View {
+  static constexpr int kSteps = kDepth / kFp8StepDepth;
+
+  u32 address;
+
+  WARPLOOM_INLINE u64 descriptor(int step) const {
+    constexpr u32 kUnit = 16, kNextPiece = 8, kNextRows = 8 * kDepth / kUnit;
+    return joined<kNextRows>((address / kUnit % (1 << 14) | kNextPiece << 16) +
+                             step * 2 * kNextPiece);
+  }
+};
+
+template <int kRows, int kDepth>
+WARPLOOM_INLINE Fp8View<kRows, kDepth, true> transposed(Fp8View<kRows, kDepth, false> view) {
+  return {view.address};
+}
+
+/// A matrix in the 16-byte pieces that wgmma reads eight rows at a time. It needs no swizzle, so
+/// global memory can hold it in the same form. Columns past kColumns must be zero.
+template <int kRows, int kColumns>
+struct alignas(128) Fp8Tile {
+  static constexpr int kDepth = round_up(kColumns, kFp8StepDepth), kPieceColumns = 16;
+
+  uint4 pieces[kRows / 8][kDepth / kPieceColumns][8];
+
+  WARPLOOM_INLINE uint4& piece(int row, int column) {
+    return pieces[row / 8][column / kPieceColumns][row % 8];
+  }
+  template <int kViewRows = kRows>
+  WARPLOOM_INLINE Fp8View<kViewRows, kDepth, false> view(u32 row = 0) const {
+    return {shared_address(pieces) + row * kDepth};
+  }
+};
+
+/// A fragment as a left operand. That gives a thread four neighbours of each 16 columns, where a
+/// Fragment gives it two pairs. No value moves: the right operand's rows are reordered to match.
+template <int kColumns>
+struct Fp8Fragment {
+  u32 words[kColumns / 8];
+};
+
+/// Which of 16 columns of a Fragment stands at `place` in an Fp8Fragment.
+WARPLOOM_INLINE constexpr int fp8_column_at(int place) {
+  return place / 4 * 2 + column_of(place % 4 / 2 * 4 + place % 2);
+}
+
+template <int kColumns>
+WARPLOOM_INLINE Fp8Fragment<kColumns> rounded_to_fp8(const Fragment<kColumns>& wide) {
+  Fp8Fragment<kColumns> packed;
+#pragma unroll
+  for (int word = 0; word < kColumns / 8; ++word) {
+    const int i = word / 2 * 8 + word % 2 * 2;
+    packed.words[word] = pack_fp8(wide[i], wide[i + 1], wide[i + 4], wide[i + 5]);
+  }
+  return packed;
+}
+
+/// The right operand for an Fp8Fragment: stored transposed, each 16 rows in fp8_column_at's order.
+template <int kRows, int kColumns>
+struct TransposedFp8Tile {
+  Fp8Tile<kColumns, kRows> stored;
+
+  WARPLOOM_INLINE auto view() const { return transposed(stored.view()); }
+};
+
+/// Starts result = a b.
+template <int kColumns, int kDepth>
+WARPLOOM_INLINE void start_multiply(Fragment<kColumns>& result,
+                                    Fp8View<kGroupRows, kDepth, false> a,
+                                    Fp8View<kColumns, kDepth, true> b) {
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < b.kSteps; ++step) {
+    Wgmma<kColumns>::bytes_from_shared(result.values, a.descriptor(step), b.descriptor(step),
+                                       step > 0);
+  }
+  wgmma_commit();
+}
+
+/// Starts sum += a b.
+template <int kColumns, int kDepth>
+WARPLOOM_INLINE void start_accumulate(Fragment<kColumns>& sum, const Fp8Fragment<kDepth>& a,
+                                      Fp8View<kColumns, kDepth, true> b) {
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < b.kSteps; ++step) {
+    Wgmma<kColumns>::bytes_from_registers(sum.values, a.words + 4 * step, b.descriptor(step), 1);
+  }
+  wgmma_commit();
+}
+
+}  // namespace warploom

@@ -1,0 +1,44 @@
+"""Calls that the Hopper kernels deal out unevenly: cut walks, and warpgroups that rest."""
+
+import pytest
+import torch
+
+import warploom as wl
+from harness.cases import Case
+from harness.run import check, check_all, options_of, placed
+
+pytestmark = pytest.mark.only_on("cuda")
+
+# 384 queries are whole tiles of either height.
+CUT = Case(batch=1, queries=384, keys=2100, backward=False)
+CUT_CASES = {
+    "d64": CUT,
+    "d128_partial_tile": CUT.but(head_size=128, queries=379, scale=50.0),
+    "d256": CUT.but(head_size=256, sinks=True),
+    "bias_dropout": CUT.but(bias="1hqk", dropout=0.1),
+}
+
+
+@pytest.fixture(autouse=True)
+def only_hopper(backend):
+    if backend.name != "hopper":
+        pytest.skip("only the Hopper kernels are persistent")
+
+
+def is_cut(case):
+    inputs = placed(case.inputs(), "cuda")
+    return "CutsWalks" in str(wl.explain(inputs.q, inputs.k, inputs.v, **options_of(inputs)))
+
+
+@pytest.mark.parametrize("case", CUT_CASES.values(), ids=CUT_CASES)
+def test_the_last_waves_are_cut_evenly(case, backend):
+    blocks = torch.cuda.get_device_properties().multi_processor_count
+    cases = (case.but(heads=int(blocks * share), kv_heads=1) for share in (0.55, 0.7, 1.1))
+    check(backend, next(filter(is_cut, cases)))
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_warpgroups_rest(head_size, backend):
+    case = Case(batch=5, heads=30, kv_heads=6, head_size=head_size, backward=False)
+    shapes = [(257, 257, None), (450, 450, 0), (450, 100, 0), (200, 700, 0), (40, 300, 0)]
+    check_all(backend, [case.but(queries=q, keys=k, right=right) for q, k, right in shapes])
