@@ -116,7 +116,7 @@ FAMILIES = {
     "hopper_fp8": layer(
         lambda q, k, v: wl.attention(q, k, v, mask=wl.Mask.causal(), allow_fp8=True),
         (2, 1601, 8, 120),
-        *[(2, 1700, 2, 120)] * 2,
+        *[(2, 4100, 2, 120)] * 2,  # With half as many keys, fp8 would not pay, and not run.
         backward=False,
         backend=HOPPER,
     ),
