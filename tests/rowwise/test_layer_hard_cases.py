@@ -30,6 +30,15 @@ def test_layer_norm_of_a_large_mean(backend):
     assert (out - truth).abs().max() < 1e-5
 
 
+@pytest.mark.parametrize("residual", [None, True])
+def test_layer_norm_of_long_rows_that_begin_with_outliers(backend, residual):
+    """A GPU guesses such a row's mean from its first elements."""
+    layer = layers.norm((9, 16384), F16, centred=True, residual=residual)
+    layer.inputs[0][::2, :8] = 200
+    layer.inputs[0][1] += 100
+    check(backend, layer)
+
+
 @pytest.mark.fallback
 @pytest.mark.parametrize("log", [False, True])
 def test_rows_with_nothing_visible(backend, log):

@@ -37,6 +37,8 @@ class HostRow : public RowCursor {
   using Math = HostMath<kRoundsToHalf ? Precision::kHalf : Precision::kFloat32>;
   using RowCursor::RowCursor;
 
+  static constexpr bool kSamplesMean = false;
+
   static WARPLOOM_INLINE float infinity() { return kInfinity; }
   static WARPLOOM_INLINE float log(float x) { return __builtin_logf(x); }
   static WARPLOOM_INLINE float inverse_root(float x) { return 1 / __builtin_sqrtf(x); }

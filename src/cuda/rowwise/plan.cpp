@@ -7,7 +7,6 @@ namespace warploom::cuda {
 namespace {
 
 constexpr int kWarp = 32, kRegisterBytes = 4, kRegisterFile = 65536, kMostRegisters = 128;
-constexpr int kRoomyRegisters = 96;  // With a higher estimate, a large block spills.
 constexpr int kSmallestTeam = 4, kSmallBlock = 128, kMiddleBlock = 256, kLargeBlock = 512;
 constexpr int kLargestCluster = 8;
 
@@ -60,13 +59,16 @@ class Planner {
     plan_.segments = ceil_div(in_row_, plan_.pieces * plan_.team);
     const int body = (problem_.width - plan_.fringe) / plan_.lanes;
     const int in_last = body - (plan_.segments - 1) * plan_.pieces * plan_.team;
-    if (plan_.lanes > 1) plan_.sure_pieces = std::max(in_last, 0) / plan_.team;
+    // Unchecked pieces let the compiler interleave them, for which a large loop has no registers.
+    const bool is_crowded = plan_.prefetches && plan_.pieces > 2;
+    if (plan_.lanes > 1 && !is_crowded) plan_.sure_pieces = std::max(in_last, 0) / plan_.team;
     if (plan_.stages == 0) plan_.resident_blocks = blocks_within(registers());
     return plan_;
   }
 
  private:
   bool has(int slot) const { return problem_.operands[slot].present(); }
+  bool only_reads() const { return !has(kOut) && !has(kOutX); }
   int bytes_of(int slot) const { return plan_.lanes * size_of_element(problem_.operands[slot]); }
   bool has_2048_threads() const {
     return gpu_.architecture == 80 || gpu_.architecture / 10 == 9 || gpu_.architecture / 10 == 10;
@@ -100,30 +102,35 @@ class Planner {
     choose_pieces(std::min(preferred, ceil_div(in_row_, plan_.team)));
   }
 
-  /// One row for each team. Many threads with two pieces each come nearest to a copy's speed.
+  /// One row for each team.
   void share_rows() {
-    constexpr int kCoalescedTeam = 16;
-    const bool only_reads = !has(kOut) && !has(kOutX);
-    if (plan_.lanes > 1 && !only_reads) {
-      const int team =
-          std::max(team_for(in_row_, 2), std::min(team_for(in_row_, 1), kCoalescedTeam));
-      const bool is_light = piece_bytes_ == kPieceBytes && plan_.fringe == 0 && has_2048_threads();
-      if (team <= (is_light ? 2 : 1) * kLargeBlock) return choose_team(team, team);
-      // With more pieces, a norm has no room for its weight and bias.
-      if (has(kWeight) && has_clusters_ && team <= kLargestCluster * kMiddleBlock) {
-        return choose_team(team, kMiddleBlock);
-      }
-    }
+    if (plan_.lanes > 1 && !only_reads() && try_thin_shares()) return;
     const int team = team_for(in_row_, preferred_pieces());
     if (team <= kLargeBlock) return choose_team(team, team);
+    if (only_reads()) return stream();  // One pass gains nothing from holding a long row.
     if (has_clusters_ && team <= kLargestCluster * kLargeBlock) {
       // Smaller blocks wait less at their barriers.
       return choose_team(team, std::max(team / kLargestCluster, kMiddleBlock));
     }
-    if (only_reads) return stream();  // One pass gains nothing from holding a long row.
     hold_long_rows();
     // Registers have room for only one such block, which would leave memory idle while it works.
     if (!plan_.streams) try_stages(1, /*least_blocks=*/2);
+  }
+
+  /// Many threads with 32 bytes in flight each come nearest to a copy's speed.
+  bool try_thin_shares() {
+    constexpr int kCoalescedTeam = 16;
+    const int singly = team_for(in_row_, 1), in_pairs = team_for(in_row_, 2);
+    const bool has_two_inputs = loaded_bytes_ >= 2 * kPieceBytes && plan_.fringe == 0;
+    const bool is_light = piece_bytes_ == kPieceBytes && plan_.fringe == 0 && has_2048_threads();
+    if (singly <= (has_two_inputs ? kLargeBlock : kCoalescedTeam)) {
+      choose_team(singly, singly);
+    } else if (in_pairs <= (is_light ? 2 : 1) * kLargeBlock) {
+      choose_team(in_pairs, in_pairs);
+    } else if (has_two_inputs && has_clusters_ && in_pairs <= kLargestCluster * kMiddleBlock) {
+      choose_team(in_pairs, kMiddleBlock);
+    }
+    return plan_.team > 0;
   }
 
   /// Each team takes many rows, and fetches the next while it works.
@@ -136,9 +143,22 @@ class Planner {
       choose_team(team, team);
     } else {
       hold_long_rows();
-      if (plan_.streams || (registers() > kRoomyRegisters && try_stages(2, 1))) return;
+      if (plan_.streams) return;
+      if (registers() >= kMostRegisters && try_long_stages()) return;
     }
     plan_.prefetches = true;
+  }
+
+  /// With inputs in shared memory, half as many threads have room for the sums, and meet sooner.
+  bool try_long_stages() {
+    const RowPlan in_registers = plan_;
+    if (plan_.cluster == 1) choose_team(kMiddleBlock, kMiddleBlock);
+    if (try_stages(2, /*least_blocks=*/1)) {
+      plan_.resident_blocks = 1;
+      return true;
+    }
+    plan_ = in_registers;
+    return false;
   }
 
   void hold_long_rows() {
@@ -184,9 +204,11 @@ class Planner {
       others = 48;
     } else if (problem_.index.entries != nullptr) {
       others = problem_.sums_rows() ? 24 : 16;
-    } else if (needs_whole_row(problem_.variant.op) && !problem_.sums_rows() && plan_.pieces <= 2) {
-      others = 24;
+    } else if (needs_whole_row(problem_.variant.op) && !problem_.sums_rows()) {
+      const bool fits_a_third_block = only_reads() && plan_.team == kLargeBlock && !plan_.streams;
+      if (plan_.pieces <= 2 || fits_a_third_block) others = 24;
     }
+    if (plan_.cluster > 1 && problem_.variant.centred && plan_.pieces <= 2) others += 16;
     if (plan_.fringe > 0) others += 16;
     for (int slot = 0; slot < kRowInputs; ++slot) {
       if ((plan_.shifted >> slot & 1) != 0) others += plan_.pieces * kPieceBytes / kRegisterBytes;
@@ -195,8 +217,10 @@ class Planner {
   }
 
   int blocks_within(int registers) const {
+    // Each quarter of the register file holds whole warps.
     const bool is_large = has_2048_threads();
-    const int threads = std::min(kRegisterFile / registers, is_large ? 2048 : 1536);
+    const int threads =
+        std::min(kRegisterFile / registers / kSmallBlock * kSmallBlock, is_large ? 2048 : 1536);
     return clamped(threads / plan_.threads, 1, is_large && !problem_.sums_rows() ? 32 : 16);
   }
 

@@ -27,9 +27,13 @@ struct Normaliser {
 template <class Row, class Input>
 WARPLOOM_INLINE float rough_mean(Row& row, const Input& input) {
   if (!row.variant().centred) return 0;
-  typename Row::Sum sum{};
-  row.for_each([&](auto& at) { sum += input(at); });
-  return row.sum(sum)[0] * row.problem().inverse_width;
+  if constexpr (Row::kSamplesMean) {
+    return row.sampled_mean();
+  } else {
+    typename Row::Sum sum{};
+    row.for_each([&](auto& at) { sum += input(at); });
+    return row.sum(sum)[0] * row.problem().inverse_width;
+  }
 }
 
 template <class Row, class Place, class Value>
@@ -51,8 +55,9 @@ WARPLOOM_INLINE void normalise(Row& row) {
   const float mean = rough_mean(row, first_input);
   typename Row::Sum deviations{}, squares{};
   row.for_each([&](auto& at) {
-    const Value deviation =
-        row.variant().centred ? at.inside(input(at) - mean, 0.F) : first_input(at);
+    const bool centred = row.variant().centred;
+    const Value x = centred && !Row::kSamplesMean ? input(at) : first_input(at);
+    const Value deviation = centred ? at.inside(x - mean, 0.F) : x;
     deviations += deviation;
     squares += deviation * deviation;
   });

@@ -19,6 +19,7 @@
 //   join(peak, total)    the same for sums of exponentials, each relative to a peak of its own.
 //   produce(f)           the last for_each, which writes every output that is present. It reads
 //                        before it writes, so an output may be one of the inputs.
+//   sampled_mean()       that of a few elements, the same for all threads. Only if kSamplesMean.
 //   clear()              writes zeros to kOut.
 //   try_copy()           copies kX to kOut, if nothing scales or adds to it and that is faster.
 //

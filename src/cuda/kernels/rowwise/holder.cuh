@@ -2,6 +2,7 @@
 
 #include "cuda/kernels/rowwise/cursor.cuh"
 #include "cuda/kernels/rowwise/place.cuh"
+#include "cuda/kernels/rowwise/sample.cuh"
 #include "cuda/kernels/rowwise/stages.cuh"
 
 namespace warploom {
@@ -13,6 +14,11 @@ class RowHolder : public RowCursor {
  public:
   WARPLOOM_INLINE RowHolder(const RowParams& params, int strip, int first_row)
       : RowCursor(params, strip), first_row_(first_row) {}
+
+  static constexpr bool kSamplesMean = RowSample::kUsed;
+  WARPLOOM_INLINE float sampled_mean() const {
+    return kStages > 1 ? sampled_mean_ : sample_.mean();
+  }
 
  protected:
   WARPLOOM_INLINE bool is_first_row() const { return number() == first_row_; }
@@ -26,6 +32,11 @@ class RowHolder : public RowCursor {
   /// Columns from `end` on need not be read.
   WARPLOOM_INLINE void hold(int end) {
     readable_ = end;
+    if (kStages < 2 || is_first_row()) load_sample(0);
+    if constexpr (kStages > 1 && RowSample::kUsed) {
+      sampled_mean_ = sample_.mean();
+      load_sample(1);  // Ahead of the copies, behind which it would have to wait.
+    }
     if constexpr (kStages > 0) refill_stages();
     if constexpr (!kStreams) hold_segment();
     if constexpr (kPrefetches) prefetch_next_row();
@@ -65,7 +76,7 @@ class RowHolder : public RowCursor {
     if (Part::kBody && Stages::hold(slot)) {
       if constexpr (Part::kBody) stages_.read(slot, at.piece, input);
     } else if (slot < kRowInputs) {
-      if (kIsNorm) at.part.held[slot][at.piece].disguise(type_of(slot));
+      if (kIsWideNorm) at.part.held[slot][at.piece].disguise(type_of(slot));
       input = at.part.held[slot][at.piece];
     } else if (Part::kBody && is_shifted(slot)) {
       input.template load_around<Load::kConstant>(type_of(slot), address(at.part, at.piece, slot));
@@ -81,9 +92,15 @@ class RowHolder : public RowCursor {
   static constexpr Load kRowLoad =
       is_present(kOut) || is_present(kOutX) ? Load::kOrdered : Load::kOnce;
   /// Left free, the compiler loads all of a weight and converts all of a row early, and spills.
-  static constexpr bool kIsNorm = static_cast<RowOp>(kOp) == RowOp::kNorm;
+  static constexpr bool kIsWideNorm = static_cast<RowOp>(kOp) == RowOp::kNorm && kPieces > 1;
   static constexpr Load kVectorLoad =
-      kIsNorm || (kLanes > 1 && kPieces > 4 && !kSumsRows) ? Load::kOrdered : Load::kConstant;
+      kIsWideNorm || (kLanes > 1 && kPieces > 4 && !kSumsRows) ? Load::kOrdered : Load::kConstant;
+
+  WARPLOOM_INLINE void load_sample(int turns) {
+    if constexpr (RowSample::kUsed) {
+      for_each_later_input(turns, [&](int slot, char* start) { sample_.load(slot, start); });
+    }
+  }
 
   WARPLOOM_INLINE void refill_stages() {
     if (Stages::hold(kWeight) && is_first_row()) {
@@ -119,6 +136,8 @@ class RowHolder : public RowCursor {
   }
 
   int readable_;
+  RowSample sample_;
+  float sampled_mean_;
   Stages stages_;
   Body body_;
   Fringe fringe_;

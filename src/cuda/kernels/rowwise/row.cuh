@@ -124,10 +124,11 @@ class DeviceRow : public RowHolder {
  private:
   template <class Visit, class Finish>
   WARPLOOM_INLINE void visit_segment(const Visit& visit, const Finish& finish) {
-    // Or the compiler would keep in registers what the last pass read from shared memory.
-    if constexpr (kStages > 0) __syncwarp(__activemask());
     for_each_part([&]<class Part>(Part& part) {
       for_each_piece(part, [&](int piece) {
+        // Or the compiler would read shared memory too far ahead, or keep what the last pass read.
+        if (kStages > 0 && Part::kBody && piece % (kStages > 1 && kPieces > 4 ? 2 : kPieces) == 0)
+          __syncwarp(__activemask());
         Place<Part> at{part, piece, column_of(part, piece)};
 #pragma unroll
         for (int slot = 0; slot < kOut; ++slot) {
