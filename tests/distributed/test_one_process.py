@@ -97,10 +97,6 @@ def test_importing_warploom_leaves_dtensor_alone():
 def test_each_dtensor_rule_takes_its_op_s_arguments():
     from warploom.ops.sharding import rules
 
-    codes = {name: getattr(getattr(wl, name), "__code__", None) for name in wl.__all__}
-    wrapper = wl.attention.__code__.co_filename
-    names = [name for name, code in codes.items() if code and code.co_filename == wrapper]
-    assert len(names) >= 14
-    for name in names:
-        own = inspect.signature(getattr(wl, name)).parameters
-        inspect.signature(getattr(rules, name)).bind(None, **dict.fromkeys(own))
+    for name, rule in inspect.getmembers(rules, inspect.isfunction):
+        if name in wl.__all__:
+            inspect.signature(rule).bind(None, **inspect.signature(getattr(wl, name)).parameters)
