@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 HEAD_SIZE = 64
 ROPE_THETA = 10000.0
-# The fastest of the tiles that were tried on an H200. FlexAttention's own take 15% longer here.
+# The fastest of the tiles that were tried on an H200.
 FLEX_TILES: Any = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4}
 FLEX_TILES |= {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32}
 FLEX_TILES |= {"bwd_num_stages": 3, "bwd_num_warps": 4}
