@@ -37,7 +37,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, fp8: bool) -> Tensor:
     q, k, v = (in_blocks(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
     hidden = torch.full((q.shape[2], k.shape[2]), -math.inf).triu(1)
     scores = (q * scale) @ k.mT + hidden
-    weights = to_fp8((scores - scores.amax(-1, True)).exp(), 1 / 128)
+    weights = to_fp8((scores - scores.amax(-1, True)).exp(), 1 / 64)
     return weights @ v / weights.sum(-1, True)
 
 

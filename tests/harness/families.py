@@ -114,7 +114,7 @@ FAMILIES = {
     "hopper_paged": attention(PACKED.but(key_layout="paged", backward=False), HOPPER),
     "hopper_pattern": attention(DENSE.but(pattern="per_head", right=None), HOPPER),
     "hopper_fp8": layer(
-        lambda q, k, v: wl.attention(q, k, v, mask=wl.Mask.causal(), allow_fp8=True),
+        lambda q, k, v: wl.attention(q, k, v, allow_fp8=True),
         (2, 1601, 8, 120),
         *[(2, 4100, 2, 120)] * 2,  # With half as many keys, fp8 would not pay, and not run.
         backward=False,

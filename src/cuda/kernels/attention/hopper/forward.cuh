@@ -78,13 +78,10 @@ class ForwardConsumer : Consumer {
       Scores scores;
       const Step step = start_products(scores);
       wait_for<1>(scores);
-      follow_scores(scores, step);
-      // An fp8 product is over by now. Waiting here leaves the rest of the step without a branch.
-      if (kFp8) wait_for_output();
-      output_.after_product(softmax_, scales_, k.turn(), group());
-      exponentiate(scores, step);
-      if (!kFp8) wait_for_output();
+      to_weights(scores, step);
+      wait_for_output();
       weights_ = as_operand(scores);
+      output_.after_product(softmax_, scales_, k.turn());
     }
     if (kQueryStages > 1) q.release();
   }
@@ -153,11 +150,6 @@ class ForwardConsumer : Consumer {
   }
 
   WARPLOOM_INLINE void to_weights(Scores& scores, const Step& step) {
-    follow_scores(scores, step);
-    exponentiate(scores, step);
-  }
-
-  WARPLOOM_INLINE void follow_scores(Scores& scores, const Step& step) {
     walk_ended_ = is_last(step);
     scales_ = kFp8 ? StepScales::at(k.stage()) : Fp8Scales{};
     k.release();
@@ -167,11 +159,8 @@ class ForwardConsumer : Consumer {
     modify_scores(scores, place, bias_reader());
     apply_mask(scores, place);
     softmax_.follow_maximum(scores, parts_, kPlainScores ? scales_.scores : 1);
-  }
-
-  WARPLOOM_INLINE void exponentiate(Scores& scores, const Step& step) {
     softmax_.exponentiate(scores, parts_, kPlainScores ? scales_.scores : 1);
-    mark_dropped(scores, ScorePlace<kSide>{parts_, *work_, step, warp_row()});
+    mark_dropped(scores, place);
   }
 
   template <int kColumns>

@@ -8,7 +8,7 @@
 namespace warploom {
 
 using ForwardSoftmax = RunningSoftmax<SoftmaxOptions{
-    .fp8_lift = kFp8 ? 7 : 0, .adds_weights = kOnesColumns == 0, .max_of_three = true}>;
+    .fp8_lift = kFp8 ? 6 : 0, .adds_weights = kOnesColumns == 0, .max_of_three = true}>;
 
 /// In 16 bits the tensor cores' sums are all that it takes.
 struct PlainOutput {
@@ -20,15 +20,15 @@ struct PlainOutput {
     sums.clear();
     softmax.skip_rescale();
   }
-  WARPLOOM_INLINE void after_product(ForwardSoftmax&, const Fp8Scales&, u32, int) {}
+  WARPLOOM_INLINE void after_product(ForwardSoftmax&, const Fp8Scales&, u32) {}
   /// The next scores are under way by now, and hide the branch.
   WARPLOOM_INLINE void before_product(const ForwardSoftmax& softmax) { softmax.rescale(sums); }
   WARPLOOM_INLINE auto& finish(ForwardSoftmax&) { return sums; }
 };
 
 /// In fp8 the tensor cores keep only 14 bits of a sum, and drop the rest of each term. So the sums
-/// move to float32 totals in shared memory every so often, and whenever their unit changes. Ones
-/// beside the values add up each step's weights, as they were rounded.
+/// move to float32 totals in shared memory every so often, and whenever the values' scale changes.
+/// Ones beside the values add up each step's weights, as they were rounded.
 class Fp8Output {
   using Result = Fragment<kValueColumns>;
   using Totals = SharedArray<float4[Result::kSize / 4][kGroups * kGroupThreads], 1, PipelineEnd>;
@@ -41,40 +41,40 @@ class Fp8Output {
   WARPLOOM_INLINE void begin(ForwardSoftmax&, const Fp8Scales& scales) {
     sums.clear();
     for (int i = 0; i < Result::kSize; i += 4) total(i) = {};
-    value_scale_ = scales.values;
+    value_scale_ = scales.values, totals_scale_[0] = totals_scale_[1] = 1;
   }
 
-  WARPLOOM_INLINE void after_product(ForwardSoftmax& softmax, const Fp8Scales& scales, u32 step,
-                                     int group) {
-    const float corrections[] = {softmax.correction(0), softmax.correction(1)};
-    move_weight_sums(softmax, corrections);
-    // Warpgroups are due in different steps, or they would queue for shared memory.
-    const bool due = (step + group * (kSummedSteps / kGroups)) % kSummedSteps == 0;
-    if (!any_lane(due || scales.values != value_scale_ || softmax.moved())) return;
-    Result totals = with_totals();
-    totals.scale_rows(corrections);
+  WARPLOOM_INLINE void after_product(ForwardSoftmax& softmax, const Fp8Scales& scales, u32 step) {
+    if (softmax.moved()) {
+      softmax.rescale(sums);
+      totals_scale_[0] *= softmax.correction(0), totals_scale_[1] *= softmax.correction(1);
+    }
+    move_weight_sums(softmax);
+    const bool due = step % kSummedSteps == 0;
+    if (!any_lane(due || scales.values != value_scale_)) return;
+    const Result totals = with_totals();
 #pragma unroll
     for (int i = 0; i < Result::kSize; i += 4) {
       total(i) = {totals[i], totals[i + 1], totals[i + 2], totals[i + 3]};
     }
     sums.clear();
-    value_scale_ = scales.values;
+    value_scale_ = scales.values, totals_scale_[0] = totals_scale_[1] = 1;
   }
 
   WARPLOOM_INLINE void before_product(const ForwardSoftmax&) {}
 
   WARPLOOM_INLINE Result finish(ForwardSoftmax& softmax) {
-    move_weight_sums(softmax, {1, 1});
+    move_weight_sums(softmax);
     return with_totals();
   }
 
  private:
   static constexpr int kSummedSteps = 1536 / kKeyRows;
 
-  WARPLOOM_INLINE void move_weight_sums(ForwardSoftmax& softmax, const float (&corrections)[2]) {
+  WARPLOOM_INLINE void move_weight_sums(ForwardSoftmax& softmax) {
     if constexpr (kOnesColumns != 0) {
       float &near = sums[Result::kSize], &far = sums[Result::kSize + 2];
-      softmax.add_to_sums(near * corrections[0], far * corrections[1]);
+      softmax.add_to_sums(near, far);
       near -= near, far -= far;  // Assigning zeros would make ptxas serialise the products.
     }
   }
@@ -87,7 +87,7 @@ class Fp8Output {
       const float earlier[] = {a, b, c, d};
 #pragma unroll
       for (int i = first; i < first + 4; ++i) {
-        result[i] = fmaf(sums[i], value_scale_, earlier[i % 4]);
+        result[i] = fmaf(sums[i], value_scale_, earlier[i % 4] * totals_scale_[half_of(i)]);
       }
     }
     return result;
@@ -98,6 +98,7 @@ class Fp8Output {
   }
 
   float value_scale_;
+  float totals_scale_[2];  ///< The rescaling that the totals have missed.
 };
 
 using Output = Either<kFp8, Fp8Output, PlainOutput>;
