@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 _DTYPES = ("float64", "float32", "tf32", "float16", "int8", "float8")
-# NVIDIA's data sheets: GB/s, then TFLOP/s without sparsity for each of `_DTYPES`, or 0. bfloat16 is
+# Nominal rates: GB/s, then TFLOP/s without sparsity for each of `_DTYPES`, or 0. bfloat16 is
 # as float16. The first pattern that matches the device's name counts.
 _DATA_SHEETS = {
     "H200 NVL": (4800, 60, 60, 417, 835, 1670, 1670),
