@@ -150,9 +150,10 @@ class Planner {
   }
 
   /// With inputs in shared memory, half as many threads have room for the sums, and meet sooner.
+  /// A third input needs them all.
   bool try_long_stages() {
     const RowPlan in_registers = plan_;
-    if (plan_.cluster == 1) choose_team(kMiddleBlock, kMiddleBlock);
+    if (plan_.cluster == 1 && !has(kY)) choose_team(kMiddleBlock, kMiddleBlock);
     if (try_stages(2, /*least_blocks=*/1)) {
       plan_.resident_blocks = 1;
       return true;
@@ -213,7 +214,8 @@ class Planner {
     for (int slot = 0; slot < kRowInputs; ++slot) {
       if ((plan_.shifted >> slot & 1) != 0) others += plan_.pieces * kPieceBytes / kRegisterBytes;
     }
-    return round_up(plan_.pieces * piece_bytes_ / kRegisterBytes + others, 8);
+    const int least = plan_.prefetches ? 80 : 0;  // With fewer, the next row's loads spill.
+    return std::max(round_up(plan_.pieces * piece_bytes_ / kRegisterBytes + others, 8), least);
   }
 
   int blocks_within(int registers) const {
