@@ -29,8 +29,7 @@ struct Tile {
 /// sequence has a tile.
 struct Schedule {
   Divisor splits{}, heads{}, blocks{};
-  int* counter =
-      nullptr;  ///< Deals tickets to persistent blocks; if null, they take them by turns.
+  int* counter = nullptr;  ///< Deals tickets to persistent blocks; if null, they go by turns.
 
   // Dense batches. A lane is one (sequence, head, split). The lanes of a section deal their
   // longest tiles first.

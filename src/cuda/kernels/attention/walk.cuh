@@ -43,7 +43,9 @@ class Walk {
                        const Interval* within = nullptr)
       : parts_(&parts) {
     const Visibility visibility = visibility_of(parts, work);
-    const Interval own{max(work.first, 0), min(work.first + kOwnRows, visibility.length(kSide))};
+    // Only a tile of queries can begin before its sequence.
+    const int first = kSide == Side::kQueries ? max(work.first, 0) : work.first;
+    const Interval own{first, min(work.first + kOwnRows, visibility.length(kSide))};
     Interval met = own.size() > 0 ? visibility.met_by_any(kSide, own) : Interval{0, 0};
     if (within != nullptr) met = {max(met.begin, within->begin), min(met.end, within->end)};
     steps_ = met.size() > 0 ? steps_over(met, own, head) : Interval{0, 0};
