@@ -60,15 +60,19 @@ EightBitProduct best_int8_product() {
   return EightBitTiles<WidenedInt8>::product();
 }
 
+/// Not inlined, so that its wide instructions stay in this namespace.
+[[gnu::noinline]] const EightBitKernels& best_kernels() {
+  static const EightBitKernels kKernels{quantize, best_int8_product(),
+                                        EightBitTiles<WidenedFloat8>::product()};
+  return kKernels;
+}
+
 }  // namespace
 }  // namespace WARPLOOM_ISA
 
 template <>
 const EightBitKernels& compiled_for<EightBitKernels, WARPLOOM_INSTRUCTION_SET>() {
-  using namespace WARPLOOM_ISA;
-  static const EightBitKernels kKernels{quantize, best_int8_product(),
-                                        EightBitTiles<WidenedFloat8>::product()};
-  return kKernels;
+  return WARPLOOM_ISA::best_kernels();
 }
 
 }  // namespace warploom::cpu
