@@ -150,7 +150,7 @@ class Planner {
   }
 
   /// With inputs in shared memory, half as many threads have room for the sums, and meet sooner.
-  /// A third input needs them all.
+  /// With a third input, that gains nothing.
   bool try_long_stages() {
     const RowPlan in_registers = plan_;
     if (plan_.cluster == 1 && !has(kY)) choose_team(kMiddleBlock, kMiddleBlock);
