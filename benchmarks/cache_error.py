@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from scoring import score_with
 from torch import Tensor
 
 import warploom as wl
@@ -35,14 +36,11 @@ def error_on_noise(cache: Any) -> float:
 
 
 def log_probabilities(model: Any, tokens: Tensor, cache: Any) -> Tensor:
-    def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Any:
+    def attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return attend(q, k, v, cache, mask=wl.Mask.causal(), scale=options["scaling"]), None
+        return attend(q, k, v, cache, mask=wl.Mask.causal(), scale=scale)
 
-    transformers.AttentionInterface.register("quantized_cache", attention)
-    model.set_attn_implementation("quantized_cache")
-    logits: Tensor = model(tokens[None], use_cache=False).logits[0, :-1]
-    return logits.log_softmax(-1)
+    return score_with(attention, model, tokens)
 
 
 @torch.no_grad()

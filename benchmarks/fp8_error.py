@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from scoring import score_with
 from torch import Tensor
 
 SCALED_ROWS = 384
@@ -42,13 +43,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, fp8: bool) -> Tensor:
 
 
 def log_probabilities(model: Any, tokens: Tensor, fp8: bool) -> Tensor:
-    def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Any:
-        return attend(q, k, v, options["scaling"], fp8).transpose(1, 2), None
+    def attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        return attend(q, k, v, scale, fp8).transpose(1, 2)
 
-    transformers.AttentionInterface.register("emulated", attention)
-    model.set_attn_implementation("emulated")
-    logits: Tensor = model(tokens[None], use_cache=False).logits[0, :-1]
-    return logits.log_softmax(-1)
+    return score_with(attention, model, tokens)
 
 
 @torch.no_grad()
