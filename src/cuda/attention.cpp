@@ -9,6 +9,7 @@
 #include "cuda/attention/decode.h"
 #include "cuda/attention/hopper.h"
 #include "cuda/attention/mma.h"
+#include "cuda/attention/schedule.h"
 #include "cuda/attention/staging.h"
 #include "cuda/copy.h"
 
@@ -91,7 +92,9 @@ void attention_forward(Queue& queue, const AttentionProblem& given, const Attent
   require_support(queue, given, decode::kMaxHeadSize);
   choose_hopper(queue, true);
   if (!has_queries(given)) return;
+  require_countable_tiles(given, Side::kQueries);
   const int decoded_queries = decode::most_queries(given);
+  decode::require_countable_rows(given, decoded_queries);
   Staging staging(queue);
   const AttentionProblem problem = staged_problem(staging, given);
   AttentionResult result = target;
@@ -116,6 +119,7 @@ void attention_backward(Queue& queue, const AttentionProblem& given, const Atten
     clear_gradients(queue, targets);
     return;
   }
+  for (const Side side : {Side::kQueries, Side::kKeys}) require_countable_tiles(given, side);
   Staging staging(queue);
   const AttentionProblem problem = staged_problem(staging, given);
   AttentionResult result = saved;

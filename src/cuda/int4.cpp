@@ -87,9 +87,8 @@ Kernel kernel_of(const Linear& call, const Int4Tiling& tiling) {
 void multiply(Queue& queue, const Linear& call) {
   const Int4Tiling tiling = choose_int4_tiling(queue.gpu(), queue.context().settings, call);
   const i64 tickets = tiling.tiles(call) * tiling.splits;
-  if (tickets > std::numeric_limits<int>::max() / 2) {
-    fail<Unsupported>("int4_linear: the result has ", tickets, " tiles, more than a grid holds");
-  }
+  require(tickets <= std::numeric_limits<int>::max() / 2, "int4_linear: the result has ", tickets,
+          " tiles, more than a grid holds");
   Params params{};
   params.linear = call;
   params.row_tiles = tiling.row_tiles(call), params.output_tiles = tiling.output_tiles(call);

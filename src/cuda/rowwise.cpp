@@ -105,9 +105,8 @@ void run_rows(Queue& queue, const RowProblem& problem) {
     params.partial_sums[sum] = queue.allocate<float>(i64{partial_rows} * problem.width);
   }
   const i64 teams = i64{params.row_step} * strips;
-  if (teams > std::numeric_limits<int>::max() - plan.threads) {
-    fail<Unsupported>("the rows need ", teams, " teams of threads, more than a grid holds");
-  }
+  require(teams <= std::numeric_limits<int>::max() - plan.threads, "the rows need ", teams,
+          " teams of threads, more than a grid holds");
   const bool adds_rows = problem.variant.op == RowOp::kAddRows;
   if (adds_rows) chain_entries(queue, params.problem.index);
   queue.launch(rowwise_kernel(problem, plan),

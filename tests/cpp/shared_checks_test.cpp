@@ -73,6 +73,35 @@ TEST(Queue, LaunchesNothingOnAGpuBeforeSm80) {
   EXPECT_TRUE(rehearsal.kernels.empty());
 }
 
+TEST(Limits, GpuAttentionPastThemIsRefusedBeforeAnyLaunch) {
+  const Context context;
+  for (const char* call :
+       {"batch=32768 heads=16384 queries=1 keys=1 pass=forward",
+        "batch=32768 heads=16384 queries=1 keys=1 pass=forward packed",
+        "batch=2048 heads=8 queries=1 keys=1048576 pass=backward shared",
+        "batch=1 heads=32 kv_heads=1 queries=8388609 keys=1 pass=forward cache=int8 padded"}) {
+    cuda::Rehearsal rehearsal;
+    cuda::Queue queue(tools::imaginary_gpu(90), context, rehearsal);
+    EXPECT_THROW(rehearse_attention(tools::Words(call), DType::kFloat16, queue), InvalidArgument)
+        << call;
+    EXPECT_TRUE(rehearsal.kernels.empty()) << call;
+  }
+}
+
+TEST(Limits, EveryKernelServesGpuAttentionUpToThem) {
+  for (const char* gpu : {"sm=90", "sm=86"}) {
+    for (const char* size : {"d=8", "d=512", "d=512 dtype=f32 deterministic"}) {
+      for (const char* shape : {"batch=32767 heads=16384 queries=32 keys=32",
+                                "batch=2047 heads=8 queries=1 keys=1048576 shared"}) {
+        const std::string call = concat(gpu, ' ', size, ' ', shape);
+        cuda::Rehearsal rehearsal;
+        ASSERT_NO_THROW(rehearsal = rehearse(tools::Words(call))) << call;
+        for (const cuda::Launch& launch : rehearsal.launches) EXPECT_GT(launch.blocks, 0) << call;
+      }
+    }
+  }
+}
+
 TEST(Text, IgnoresTheProgramsLocale) {
   struct Grouping : std::numpunct<char> {
     std::string do_grouping() const override { return "\3"; }

@@ -277,6 +277,21 @@ def test_an_axis_past_the_limit_is_refused(axis, device):
             call()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "size", "message"),
+    [
+        ((2**15, 1, 2**14), 8, "a call on a GPU may have 536870911 in all"),
+        ((1, 2**23 + 1, 32), 576, "decoding on a GPU takes at most 268435456"),
+    ],
+)
+def test_more_rows_than_a_gpu_can_number_are_refused(shape, size, message):
+    """The values are empty, so that the result takes no memory."""
+    k = torch.ones(1, 1, 1, size, dtype=torch.bfloat16, device="cuda").expand(shape[0], 1, 1, size)
+    with pytest.raises(ValueError, match=message):
+        wl.attention(k.expand(*shape, size), k, k[..., :0])
+
+
 @pytest.mark.parametrize("shape", [(2**31, 0), (0, 2**31), (2**16, 2**15, 0)])
 def test_rows_or_columns_past_the_limit_are_refused(shape, device):
     """The tensors are empty, so that their results take no memory."""

@@ -92,15 +92,17 @@ int most_queries(const AttentionProblem& problem) {
   return trains ? 0 : kFewQueries;
 }
 
-void forward(Queue& queue, const AttentionProblem& problem, const AttentionResult& result,
-             const Request& request) {
+void require_countable_rows(const AttentionProblem& problem, int most_queries) {
   // A pass numbers its (query, head) rows in 32 bits, and a team its blocks.
   constexpr std::int64_t kMostRows = 1 << 28;
   const std::int64_t rows =
-      i64{std::min(problem.parts.queries.rows, request.most_queries)} * problem.parts.heads;
-  if (rows > kMostRows) {
-    fail<Unsupported>("attention: ", rows, " queries times heads are too many to decode");
-  }
+      i64{std::min(problem.parts.queries.rows, most_queries)} * problem.parts.heads;
+  require(rows <= kMostRows, "attention: q has ", rows,
+          " queries times heads, but decoding on a GPU takes at most ", kMostRows);
+}
+
+void forward(Queue& queue, const AttentionProblem& problem, const AttentionResult& result,
+             const Request& request) {
   const Tiles tiles = request.on_hopper
                           ? latent_tiles(problem)
                           : mma_tiles(queue, problem, expected_rows(problem, request.most_queries));

@@ -12,6 +12,9 @@ constexpr int kMaxHeadSize = 576;
 /// Throws Unsupported for a call that only it could serve, and it cannot.
 int most_queries(const AttentionProblem& problem);
 
+/// Refuses a call that forward() could not number.
+void require_countable_rows(const AttentionProblem& problem, int most_queries);
+
 /// Whether the wgmma kernel for latent attention would serve this problem on Hopper.
 bool is_latent(const AttentionProblem& problem);
 

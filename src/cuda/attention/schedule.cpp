@@ -1,7 +1,6 @@
 #include "cuda/attention/schedule.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "core/check.h"
 
@@ -16,14 +15,6 @@ const SpanTable& spans_of(const AttentionParts& parts, Side side) {
 
 int heads_of(const AttentionParts& parts, Side side) {
   return side == Side::kQueries ? parts.heads : parts.kv_heads;
-}
-
-int as_count(std::int64_t count) {
-  // Half the range, since persistent blocks draw tickets past the end.
-  if (count > std::numeric_limits<int>::max() / 2) {
-    fail<Unsupported>("attention: ", count, " tiles are more than one launch can number");
-  }
-  return static_cast<int>(count);
 }
 
 bool has_uneven_walks(const AttentionProblem& problem, const ScheduleRequest& request) {
@@ -65,11 +56,12 @@ void list_tiles(Queue& queue, const AttentionProblem& problem, const ScheduleReq
   params.side = request.side;
   params.tile_rows = request.tile_rows;
   params.least_queries = problem.least_queries;
-  params.capacity = as_count(most_tiles(problem, request.side, request.tile_rows));
+  params.capacity = static_cast<int>(most_tiles(problem, request.side, request.tile_rows));
   params.granule_rows = request.granule_rows;
   params.in_order = request.in_order;
   if (request.granule_rows != 0) {
-    params.granule_capacity = as_count(most_tiles(problem, Side::kQueries, request.granule_rows));
+    params.granule_capacity =
+        static_cast<int>(most_tiles(problem, Side::kQueries, request.granule_rows));
   }
   // One more tile's room holds the two counters.
   params.listed = queue.allocate<Tile>(params.capacity + 1);
@@ -91,6 +83,18 @@ std::int64_t most_tiles(const AttentionProblem& problem, Side side, int tile_row
   const bool disjoint = side == Side::kQueries || !problem.may_share_keys();
   if (spans.shared_batch && disjoint) return spans.rows / tile_rows + std::int64_t{parts.sequences};
   return std::max(ceil_div(spans.rows, tile_rows), 1) * std::int64_t{parts.sequences};
+}
+
+void require_countable_tiles(const AttentionProblem& problem, Side side) {
+  // A tile is up to four blocks, or two tickets, and persistent blocks draw tickets past the end.
+  constexpr std::int64_t kMostTiles = (1 << 29) - 1;
+  constexpr int kLeastTileRows = 32;
+  const std::int64_t tiles = most_tiles(problem, side, kLeastTileRows);
+  const int heads = heads_of(problem.parts, side);
+  require(tiles <= kMostTiles / std::max(heads, 1), "attention: the ",
+          side == Side::kQueries ? "queries" : "keys", " of ", heads, " heads make ", tiles,
+          " tiles of ", kLeastTileRows, " rows each, but a call on a GPU may have ", kMostTiles,
+          " in all; split the batch");
 }
 
 int typical_length(const AttentionParts& parts, Side side) {
@@ -132,8 +136,8 @@ PlannedSchedule plan_schedule(Queue& queue, const AttentionProblem& problem,
                               const ScheduleRequest& request) {
   const int heads = heads_of(problem.parts, request.side);
   Schedule schedule{.splits = Divisor(request.splits), .heads = Divisor(heads)};
-  schedule.tickets =
-      as_count(most_tiles(problem, request.side, request.tile_rows) * heads * request.splits);
+  schedule.tickets = static_cast<int>(most_tiles(problem, request.side, request.tile_rows) * heads *
+                                      request.splits);
   if (problem.parts.dense()) {
     number_tiles(queue, problem, request, schedule);
   } else {

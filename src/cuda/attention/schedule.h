@@ -24,7 +24,10 @@ struct PlannedSchedule {
   std::int64_t blocks;
 };
 
-/// May launch a kernel that lists the tiles, or clear a counter.
+/// Refuses a call whose tiles 32 bits might not number, whichever kernel were to serve it.
+void require_countable_tiles(const AttentionProblem& problem, Side side);
+
+/// Needs countable tiles. May launch a kernel that lists them, or clear a counter.
 PlannedSchedule plan_schedule(Queue& queue, const AttentionProblem& problem,
                               const ScheduleRequest& request);
 

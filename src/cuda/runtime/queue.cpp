@@ -103,9 +103,8 @@ void Queue::launch_untyped(const Kernel& kernel, const Launch& launch, const voi
     fail<Unsupported>(kernel.entry(), ": this GPU is sm_", gpu_.architecture,
                       ", and our kernels need sm_", Gpu::kOldestArchitecture, " or newer");
   }
-  if (launch.blocks > std::numeric_limits<int>::max()) {
-    fail<Unsupported>(kernel.entry(), " needs ", launch.blocks, " blocks, more than a grid holds");
-  }
+  require(launch.blocks <= std::numeric_limits<int>::max(), kernel.entry(), " needs ",
+          launch.blocks, " blocks, more than a grid holds");
   if (rehearsal_ != nullptr) {
     rehearsal_->explanation.kernels.push_back(describe(kernel));
     rehearsal_->kernels.push_back(kernel);
