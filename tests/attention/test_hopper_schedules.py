@@ -1,4 +1,4 @@
-"""Calls that the Hopper kernels deal out unevenly: cut walks, and warpgroups that rest."""
+"""Calls that the Hopper kernels deal out unevenly: cut walks, rests, and products that lag."""
 
 import pytest
 import torch
@@ -16,6 +16,21 @@ CUT_CASES = {
     "d128_partial_tile": CUT.but(head_size=128, queries=379, scale=50.0),
     "d256": CUT.but(head_size=256, sinks=True),
     "bias_dropout": CUT.but(bias="1hqk", dropout=0.1),
+}
+
+# Each block gets several tiles of keys, whose walks have one step or more.
+CHAINED = Case(batch=5, heads=32, queries=300, keys=300, right=0)
+RAGGED = (300, 0, 1, 64, 129, 17, 128, 260)
+CHAINED_CASES = {
+    "shared_by_rows": CHAINED,
+    "shared_by_columns": CHAINED.but(head_size=72, value_size=128),
+    "one_share_is_empty": CHAINED.but(head_size=24, dropout=0.1),
+    "stored": CHAINED.but(batch=10, keys=77, right=None),
+    "stored_and_split": CHAINED.but(batch=3, heads=50, queries=2100, keys=77, right=None),
+    "one_step_each": CHAINED.but(batch=10, queries=60, keys=60, head_size=128),
+    "one_slot_of_keys": CHAINED.but(head_size=128, bias="1hqk", constant_bias=True),
+    "ragged": CHAINED.but(queries=RAGGED, keys=RAGGED[::-1]),
+    "deterministic": CHAINED.but(queries=RAGGED, keys=RAGGED[::-1], deterministic=True),
 }
 
 
@@ -42,3 +57,8 @@ def test_warpgroups_rest(head_size, backend):
     case = Case(batch=5, heads=30, kv_heads=6, head_size=head_size, backward=False)
     shapes = [(257, 257, None), (450, 450, 0), (450, 100, 0), (200, 700, 0), (40, 300, 0)]
     check_all(backend, [case.but(queries=q, keys=k, right=right) for q, k, right in shapes])
+
+
+@pytest.mark.parametrize("case", CHAINED_CASES.values(), ids=CHAINED_CASES)
+def test_a_lagging_query_gradient_outlives_its_walk(case, backend):
+    check(backend, case)

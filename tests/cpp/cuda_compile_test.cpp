@@ -28,6 +28,7 @@ constexpr std::array kTunedCalls = {
     "sm=90 d=128 causal",
     "sm=90 d=256",
     "sm=90 d=72",
+    "sm=90 d=64 deterministic pass=backward",
     "sm=90 d=128 fp8 queries=8192 pass=forward",
     "sm=90 d=128 packed causal",
     "sm=90 d=128 pattern",

@@ -38,13 +38,13 @@ def forcing(backend):
     return wl.use_backend(backend) if backend else contextlib.nullcontext()
 
 
-def attention(case, backend=None):
+def attention(case, backend=None, order_is_moot=False):
     def prepare():
         inputs = case.finish(placed(case.inputs(), "cuda", case.strides))
         inputs.pattern = options_of(inputs)["mask"].pattern  # Compiled once, outside any graph.
         return lambda: list((both_passes if case.backward else forward)(inputs).values())
 
-    repeats = not case.dropout and (case.deterministic or not case.backward)
+    repeats = not case.dropout and (case.deterministic or not case.backward or order_is_moot)
     return Family(prepare, backend, repeats)
 
 
@@ -101,6 +101,8 @@ def sparse_product(a, b):
 DENSE = Case(batch=3, heads=12, kv_heads=6, queries=650, keys=700, right=0, deterministic=True)
 LENGTHS = (300, 0, 1, 64, 1517, 17, 129)
 PACKED = DENSE.but(queries=LENGTHS, keys=LENGTHS, query_layout="trimmed", key_layout="trimmed")
+# At most two tiles of keys add to a dQ, and the sum of two is the same in either order.
+FEW_KEYS = Case(batch=9, heads=40, queries=250, keys=250, right=0)
 EVERY_PART = Case(head_size=46, strides="offset_one", bias="1hqk", sinks=True, dropout=0.1)
 CACHE = Decoding(keys=(*LENGTHS, 5001))
 LATENT = Decoding(keys=CACHE.keys, heads=128, kv_heads=1, head_size=576, value_size=512)
@@ -110,6 +112,9 @@ FAMILIES = {
     "hopper_64": attention(DENSE, HOPPER),
     "hopper_128_packed": attention(PACKED.but(head_size=128), HOPPER),
     "hopper_128_unordered": attention(DENSE.but(head_size=128, deterministic=False), HOPPER),
+    "hopper_64_summed": attention(FEW_KEYS, HOPPER, order_is_moot=True),
+    "hopper_128_summed": attention(FEW_KEYS.but(head_size=128), HOPPER, order_is_moot=True),
+    "hopper_64_stored": attention(FEW_KEYS.but(keys=77, right=None), HOPPER, order_is_moot=True),
     "hopper_256": attention(DENSE.but(head_size=256), HOPPER),
     "hopper_paged": attention(PACKED.but(key_layout="paged", backward=False), HOPPER),
     "hopper_paged_wide": attention(

@@ -20,17 +20,16 @@ struct Splits {
 /// The time of a launch, in steps.
 double cost_of(const AttentionParts& parts, const WalkLengths& walks, int concurrent_blocks,
                const Splits& splits) {
-  // Loading a key tile and storing its gradients; and the same through float32, with the sum.
-  constexpr double kWholeOverhead = 2, kSplitOverhead = 6, kSumLaunches = 4;
-  const bool whole = splits.count() == 1;
+  // Loading a key tile and storing its gradients; and summing those in float32, once and by wave.
+  constexpr double kWorkOverhead = 1, kSumLaunch = 1, kSumOverhead = 2;
   const int heads = parts.heads_per_kv() / splits.heads;
   const auto steps = [&](double walk) {
-    return std::ceil(walk / splits.rows) * heads + (whole ? kWholeOverhead : kSplitOverhead);
+    return std::ceil(walk / splits.rows) * heads + kWorkOverhead;
   };
   const double waves = walks.tiles * parts.kv_heads * splits.count() / concurrent_blocks;
   const double time = walks.even() ? std::ceil(waves) * steps(walks.mean)
                                    : std::max(steps(walks.longest), waves * steps(walks.mean));
-  return time + (whole ? 0 : kSumLaunches);
+  return time + (splits.count() == 1 ? 0 : kSumLaunch + waves * kSumOverhead);
 }
 
 Splits choose_splits(const AttentionProblem& problem, const KeyGradOutputs::Options& options) {

@@ -11,7 +11,7 @@ namespace warploom::cuda::hopper {
 namespace {
 
 constexpr int kPanelColumns = 64, kPanelRowBytes = 128, kTileAlignment = 1024;
-constexpr int kRecordBytes = 768;  // Barriers, Works and Steps.
+constexpr int kRecordBytes = 768;  // Barriers, and the records of works and steps.
 
 int tile_bytes(int rows, int columns) {
   return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes;
@@ -156,6 +156,11 @@ Tiles key_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
     budget.raise(&Tiles::bias_stages, 2);
   }
   budget.raise(&Tiles::key_stages, 2);
+  if (tiles.query_grad == QueryGrad::kNone) {
+    budget.raise(&Tiles::query_stages, 3);
+    budget.raise(&Tiles::out_grad_stages, 3);
+    budget.raise(&Tiles::value_stages, 2);
+  }
   return tiles;
 }
 
@@ -182,6 +187,8 @@ Tiles query_gradient_tiles(const Gpu& gpu, const AttentionProblem& problem) {
   budget.raise(&Tiles::out_grad_stages, 2);
   // A tile of K is used at both ends of its step, and so frees its slot late.
   budget.raise(&Tiles::key_stages, 3);
+  budget.raise(&Tiles::key_stages, 4);
+  budget.raise(&Tiles::value_stages, 3);
   return tiles;
 }
 

@@ -25,11 +25,14 @@ WARPLOOM_INLINE GlobalRows<T> rows_from(const HeadTensor& tensor, Span span, int
           span.length - row, kColumns - column};
 }
 
-/// Where the 16 rows of dQ from `row` on, and its columns from `column` on, are added up.
+/// Where the 16 rows of dQ from `padded_row` on, and its columns from `column` on, are added up.
+WARPLOOM_INLINE float* query_grad_sums(const BackwardBuffers& buffers, i64 padded_row, int column) {
+  return buffers.query_grad_sums + padded_row * kHeadSize + column * kFragmentRows;
+}
+
 WARPLOOM_INLINE float* query_grad_sums(const BackwardBuffers& buffers, const Tile& tile, int head,
                                        int row, int column = 0) {
-  return buffers.query_grad_sums + buffers.padded.index(tile, head, row) * kHeadSize +
-         column * kFragmentRows;
+  return query_grad_sums(buffers, buffers.padded.index(tile, head, row), column);
 }
 
 WARPLOOM_INLINE int ticket_count(const Schedule& schedule) {

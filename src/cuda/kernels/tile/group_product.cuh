@@ -127,7 +127,8 @@ WARPLOOM_INLINE void pin(IntegerFragment<kColumns>& fragment) {
 }
 
 /// Waits for `result`, after which kLater products were started. Naming it keeps the compiler from
-/// reading it sooner. Inside a branch, this makes ptxas serialise every product.
+/// reading it sooner. Inside a branch that the product did not start in, this makes ptxas serialise
+/// every product.
 template <int kLater = 0, class Result>
 WARPLOOM_INLINE void wait_for(Result& result) {
   wgmma_wait<kLater>();

@@ -29,7 +29,7 @@ class Ring {
   static constexpr int kBarriersEnd = Before::kBarriersEnd + kStages;
   static_assert(kBarriersEnd * sizeof(StageBarriers) <= RingBarriers::kEnd);
 
-  /// A TMA producer is one writer. Otherwise both numbers count warps.
+  /// A TMA producer is one writer. Otherwise both numbers count warps, or lone threads.
   WARPLOOM_INLINE static void init(int writers, int readers) {
 #pragma unroll
     for (int index = Before::kBarriersEnd; index < kBarriersEnd; ++index) {
@@ -75,6 +75,12 @@ class Ring {
   WARPLOOM_INLINE void release(bool done = true) {
     barriers().empty.arrive(done && lane() == 0);
     turn_ += done ? 1 : 0;
+  }
+
+  /// As release, for a reader that is one thread.
+  WARPLOOM_INLINE void release_alone() {
+    barriers().empty.arrive();
+    ++turn_;
   }
 
   /// As release, for a slot that all kBlocks blocks of a cluster write. Each counts all their

@@ -15,7 +15,7 @@ class ForwardConsumer : Consumer {
   using Consumer::Consumer;
 
   WARPLOOM_INLINE void run() {
-    if (group() == kGroups - 1) pass_turn();
+    begin_turns();
     for (Next next = look_ahead(); next != Next::kNothing;) {
       if (next == Next::kRest) {
         end_rest();
@@ -184,13 +184,6 @@ class ForwardConsumer : Consumer {
     store(rows_from<Element, kValueSize>(params_.outputs.out, work.queries, work.head,
                                          work.first + warp_row(), value_column(work)),
           result);
-  }
-
-  // Warpgroups take turns at the tensor cores, so that one's softmax hides behind another's
-  // products.
-  WARPLOOM_INLINE void take_turn() const { meet_at<2 * kGroupThreads>(kTurnBarriers + group()); }
-  WARPLOOM_INLINE void pass_turn() const {
-    arrive_at<2 * kGroupThreads>(kTurnBarriers + (group() + 1 == kGroups ? 0 : group() + 1));
   }
 
   const Work* work_;

@@ -2,7 +2,8 @@
 
 // What the four Hopper kernels share. A persistent block holds a tile of one side, and walks tiles
 // of the other. One producer thread plans the walk and loads every tile; kGroups consumer
-// warpgroups follow the Work and Step records that come with the tiles.
+// warpgroups follow the Work and Step records that come with the tiles. Where dQ is summed, two
+// more threads beside the producer send it on: see lagging_query_grad.cuh.
 
 #include "cuda/kernels/attention/hopper/params.h"
 #include "cuda/kernels/attention/score.cuh"
@@ -45,11 +46,15 @@ struct alignas(8) Fp8Scales {
 constexpr int kWorkSlots = 4;
 static_assert(kWorkSlots >= kHeldStages + 2);
 
+// Step n + 2 releases its queries only after the couriers have read step n's padded row.
+constexpr int kSumRowSlots = kQueryStages + 2;
+
 using Works = SharedArray<Work, kWorkSlots, RingBarriers>;
 using SharedTicket = SharedArray<int, kPaged ? 1 : 0, Works>;
 using Steps = SharedArray<Step, kStepStages, SharedTicket>;
 using StepScales = SharedArray<Fp8Scales, kFp8 ? kStepStages : 0, Steps>;
-using StepStatistics = SharedArray<StatisticsTile, kHoldsQueries ? 0 : kQueryStages, StepScales>;
+using SumRows = SharedArray<i64, kSumsQueryGrad ? kSumRowSlots : 0, StepScales>;
+using StepStatistics = SharedArray<StatisticsTile, kHoldsQueries ? 0 : kQueryStages, SumRows>;
 using QueryRing = Ring<QueryTile, kQueryStages, BeforeRings<StepStatistics>>;
 using KeyRing = Ring<KeyTile, kKeyStages, QueryRing>;
 using ValueRing = Ring<ValueTile, kValueStages, KeyRing>;
@@ -63,7 +68,7 @@ WARPLOOM_INLINE int value_column(const Work& work) {
 }
 
 struct Pipeline {
-  static constexpr int kNoWork = -1;  ///< As a Work's head.
+  static constexpr int kNoWork = -1;  ///< As a Work's head, or a step's padded row.
 
   QueryRing q;
   KeyRing k;
@@ -86,6 +91,9 @@ struct Pipeline {
   }
   WARPLOOM_INLINE Work& work_slot() { return Works::at(held().turn() % kWorkSlots); }
   WARPLOOM_INLINE Step& step_slot() { return Steps::at(walked().stage()); }
+
+  /// Where the queries of the block's step number `step` start in the BackwardBuffers.
+  WARPLOOM_INLINE static i64& padded_row_of(u32 step) { return SumRows::at(step % kSumRowSlots); }
 };
 
 /// Reads the bias from the tile that TMA loaded.
@@ -134,6 +142,16 @@ class Consumer : protected Pipeline {
     return step_slot();
   }
   WARPLOOM_INLINE static bool is_last(const Step& step) { return any_lane(step.is(Step::kLast)); }
+
+  // Warpgroups may take turns at the tensor cores, so that one's softmax hides behind another's
+  // products.
+  WARPLOOM_INLINE void take_turn() const { meet_at<2 * kGroupThreads>(kTurnBarriers + group()); }
+  WARPLOOM_INLINE void pass_turn() const {
+    arrive_at<2 * kGroupThreads>(kTurnBarriers + (group() + 1 == kGroups ? 0 : group() + 1));
+  }
+  WARPLOOM_INLINE void begin_turns() const {
+    if (group() == kGroups - 1) pass_turn();
+  }
 
   WARPLOOM_INLINE auto bias_reader() {
     if constexpr (kBiasStages > 0)

@@ -28,6 +28,8 @@ class Producer : Pipeline {
     load_late_values();
     if (kGathers) wait_for_copies();
     if (!leads()) return;
+    // This ends the couriers. The queries' slot is acquired only since that frees the row's.
+    if (kSumsQueryGrad) q.acquire(), padded_row_of(q.turn()) = kNoWork;
     held().acquire();
     work_slot().head = kNoWork;
     held().promise(0);
@@ -167,7 +169,9 @@ class Producer : Pipeline {
 
   WARPLOOM_INLINE void load_queries(const Work& work, const Step& step) {
     const BackwardBuffers& buffers = params_.buffers;
-    const float* from = buffers.statistics + buffers.padded.index(work, step.head, step.first);
+    const i64 padded_row = buffers.padded.index(work, step.head, step.first);
+    if (kSumsQueryGrad) padded_row_of(q.turn()) = padded_row;
+    const float* from = buffers.statistics + padded_row;
     const StatisticsTile& to = StepStatistics::at(q.stage());
     const Barrier& full =
         fill(q, params_.q.map, coordinates(params_.q, {work.queries, step.head, step.first}),
@@ -209,6 +213,7 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
   constexpr int kPool = 512 / (kGroups + 1) / 8 * 8 * (kGroups + 1);
   constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / kGroups / 8 * 8;
   static_assert(KernelConsumer::kSharedEnd <= kSharedBytes);
+  static_assert(!(kPaged && kSumsQueryGrad), "paged keys leave no warp to be a courier");
 
   if (threadIdx.x == 0) {
     if (!kFp8) prefetch(params.q.map);
@@ -230,6 +235,11 @@ WARPLOOM_INLINE void run_block(const HopperParams& params) {
   const int warp = warp_index();
   if (warp < kGroupWarps) {
     shrink_registers_to<kProducerRegisters>();
+    // With the couriers after it, ptxas gives the producer no uniform registers, and it spills.
+    if constexpr (kSumsQueryGrad) {
+      const int group = warp - (kGroupWarps - kGroups);
+      if (group >= 0 && elect_one()) KernelConsumer::run_courier(params, group);
+    }
     if (kPaged || (warp == 0 && elect_one())) Producer<kSide>(params).run();
     if (kWaitsLast && warp == 0) wait_for_previous_kernel();
   } else {
