@@ -17,6 +17,10 @@ WIDE = {
     "slices_of_shared_keys": RAGGED.but(
         head_size=328, value_size=504, key_layout="shared", deterministic=True, dropout=0.2
     ),
+    "many_tiles_from_global_memory": Case(
+        heads=16, kv_heads=4, head_size=328, value_size=504, dtype=torch.float32, right=0
+    ),
+    "eight_warps_of_pieces": RAGGED.but(head_size=184, value_size=192, dtype=torch.float32),
     "traded_pieces": Case(head_size=136, value_size=120, dtype=torch.float32, dropout=0.2),
 }
 

@@ -34,6 +34,7 @@ class Chooser {
   const RowSizes& sizes() const { return sizes_; }
   const std::optional<Plan>& chosen() const { return chosen_; }
   int limit() const { return gpu_.shared_bytes; }
+  int multiprocessors() const { return gpu_.multiprocessors; }
 
   void offer(std::initializer_list<Tiling> tilings) {
     for (const Tiling& tiling : tilings) {
@@ -116,9 +117,14 @@ void offer_forward(Chooser& chooser, const AttentionParts& parts) {
   chooser.offer({{64, 64, 4, 1, slices, 2, kShared, 2},
                  {64, 64, 4, 1, slices, 1, kShared, 2},
                  {128, 64, 8, 1, slices, 2},
-                 {128, 64, 8, 1, slices, 1},
-                 {64, 64, 4, 1, slices, 1},
-                 {128, 32, 8, 1, slices, 1}});
+                 {128, 64, 8, 1, slices, 1}});
+  if (pieces == 1) chooser.offer({{64, 64, 4, 1, slices, 1}});
+  chooser.offer({{128, 32, 8, 1, slices, 1}, {64, 64, 4, 1, slices, 1}});
+  // Eight warps hide the wait for global memory, but pay only once small tiles need two waves.
+  const double small_tiles = walk_lengths(parts, Side::kQueries, 64, 64).tiles * parts.heads;
+  if (pieces > 1 && slices > 1 && small_tiles * slices > chooser.multiprocessors()) {
+    chooser.offer({{128, 32, 8, 1, slices, 1, kGlobal}});
+  }
   offer_last_resorts(chooser, slices);
 }
 
@@ -145,6 +151,7 @@ void offer_key_grads(Chooser& chooser, const AttentionParts& parts, bool fused) 
   }
   if (fused) return;
   chooser.offer({{32, 32, 2, 2, ceil_div(shares, 2)}});
+  if (pieces > 1 && shares > 2) chooser.offer({{64, 32, 4, 2, shares / 2, 1, kGlobal}});
   offer_last_resorts(chooser, shares);
 }
 
@@ -162,6 +169,7 @@ void offer_query_grad(Chooser& chooser, const AttentionParts& parts) {
                    {128, 32, 8, 1, 1, 1}});
   }
   chooser.offer({{64, 32, 4, 2}});
+  if (pieces > 1 && shares > 1) chooser.offer({{64, 32, 4, 2, 1, 1, kGlobal}});
   offer_last_resorts(chooser, shares);
 }
 
