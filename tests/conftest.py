@@ -9,6 +9,7 @@ import torch
 
 from harness.cases import DTYPE_NAMES
 from harness.devices import Watchdog, host_backends
+from warploom.models._registry import ATTENTIONS, FEEDFORWARDS, POSITIONS
 
 MARKERS = [
     "gpu: needs a CUDA GPU",
@@ -19,6 +20,16 @@ MARKERS = [
     "only_on(device): `backend` takes only the back ends of this device",
 ]
 GPU_TIMEOUT_SECONDS = 90
+
+
+@pytest.fixture(autouse=True)
+def forget_registered_layers():
+    """A name can be registered only once, and which tests share a process is chance."""
+    before = [(kind.classes, dict(kind.classes)) for kind in (ATTENTIONS, FEEDFORWARDS, POSITIONS)]
+    yield
+    for classes, kept in before:
+        classes.clear()
+        classes.update(kept)
 
 
 def pytest_configure(config):

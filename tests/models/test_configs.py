@@ -168,9 +168,7 @@ def test_any_value_builds_or_is_refused_with_its_place(key, value):
         assert len(model.encoder) == 2
 
 
-def test_own_classes(monkeypatch):
-    monkeypatch.setattr(ATTENTIONS, "classes", dict(ATTENTIONS.classes))
-
+def test_own_classes():
     @wl.models.register_attention("capped")
     class Capped(wl.models.Mechanism):
         def __init__(self, *, head_size, cap: float = 30.0):
